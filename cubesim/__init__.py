@@ -14,52 +14,52 @@ from cubesim.hardware.chipfile import save_chip
 from cubesim.hardware.evidence import Evidence
 from cubesim.hardware.lookup import get_chip
 from cubesim.hardware.sparsity import SparseWeights, sparse_compress
-from cubesim.ops.addmm import addmm
-from cubesim.ops.attention import attention
-from cubesim.ops.conv import conv1d, conv2d, conv3d
-from cubesim.ops.conv_backward import conv_backward
-from cubesim.ops.conv_transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
-from cubesim.ops.fixpipe import atomic_add, fixpipe
-from cubesim.ops.grouped import grouped_matmul
-from cubesim.ops.hf32 import to_hf32
-from cubesim.ops.lerp import lerp
-from cubesim.ops.matmul import matmul
-from cubesim.ops.mla import mla
-from cubesim.ops.mmad import mmad
-from cubesim.ops.mx_matmul import mx_matmul
+from cubesim.ops.attention.flash import attention
+from cubesim.ops.attention.mla import mla
+from cubesim.ops.conv.backward import conv_backward
+from cubesim.ops.conv.forward import conv1d, conv2d, conv3d
+from cubesim.ops.conv.transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
+from cubesim.ops.matmul.addmm import addmm
+from cubesim.ops.matmul.dense import matmul
+from cubesim.ops.matmul.grouped import grouped_matmul
+from cubesim.ops.matmul.mmad import mmad
+from cubesim.ops.matmul.mx import mx_matmul
+from cubesim.ops.matmul.sparse import sparse_matmul
 from cubesim.ops.plan import Plan
 from cubesim.ops.precision import CubeMathType
-from cubesim.ops.quant import quant_matmul
-from cubesim.ops.quant_param import pack_quant_param
-from cubesim.ops.sparse import sparse_matmul
+from cubesim.ops.quant.fixpipe import atomic_add, fixpipe
+from cubesim.ops.quant.matmul import quant_matmul
+from cubesim.ops.quant.param import pack_quant_param
+from cubesim.ops.vector.casts import to_hf32
+from cubesim.ops.vector.lerp import lerp
 from cubesim.version import __version__
 
 if TYPE_CHECKING:
     from cubesim import aclnn, atk, catlass, testing, torch  # noqa: F401
-    from cubesim.analysis.cases import Acceptance, Apply, Case, Constant, Normal, Uniform
-    from cubesim.analysis.compare import Verdict, compare
+    from cubesim.analysis.compare.comparison import Verdict, compare
     from cubesim.analysis.diagnose import Cause, Diagnosis, diagnose
-    from cubesim.analysis.files import load, save
-    from cubesim.analysis.predict import Report, predict
-    from cubesim.analysis.probe.fit import fit_probes
-    from cubesim.analysis.probe.kit import make_probes
-    from cubesim.analysis.survey import survey
-    from cubesim.analysis.sweep import sweep
-    from cubesim.analysis.sweep_file import load_sweep
+    from cubesim.analysis.predict.prediction import Report, predict
+    from cubesim.analysis.predict.survey import survey
+    from cubesim.analysis.sweep.cases import Acceptance, Apply, Case, Constant, Normal, Uniform
+    from cubesim.analysis.sweep.results_file import load_sweep
+    from cubesim.analysis.sweep.runner import sweep
+    from cubesim.files import load, save
+    from cubesim.probe.fit import fit_probes
+    from cubesim.probe.kit import make_probes
 
 # These load on first use, so that a process that only computes starts quickly and needs no extra.
 _ADAPTERS = ("aclnn", "atk", "catlass", "testing", "torch")
-_ANALYSIS = {
-    "cases": ("Acceptance", "Apply", "Case", "Constant", "Normal", "Uniform"),
-    "compare": ("Verdict", "compare"),
-    "diagnose": ("Cause", "Diagnosis", "diagnose"),
+_LAZY = {
+    "analysis.compare.comparison": ("Verdict", "compare"),
+    "analysis.diagnose": ("Cause", "Diagnosis", "diagnose"),
+    "analysis.predict.prediction": ("Report", "predict"),
+    "analysis.predict.survey": ("survey",),
+    "analysis.sweep.cases": ("Acceptance", "Apply", "Case", "Constant", "Normal", "Uniform"),
+    "analysis.sweep.results_file": ("load_sweep",),
+    "analysis.sweep.runner": ("sweep",),
     "files": ("load", "save"),
-    "predict": ("Report", "predict"),
     "probe.fit": ("fit_probes",),
     "probe.kit": ("make_probes",),
-    "survey": ("survey",),
-    "sweep": ("sweep",),
-    "sweep_file": ("load_sweep",),
 }
 
 __all__ = [  # noqa: RUF022
@@ -83,8 +83,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _ADAPTERS:
             return import_module(f"cubesim.{name}")
-        for module, names in _ANALYSIS.items():
+        for module, names in _LAZY.items():
             if name in names:
-                globals()[name] = getattr(import_module(f"cubesim.analysis.{module}"), name)
+                globals()[name] = getattr(import_module(f"cubesim.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'cubesim' has no attribute {name!r}")

@@ -4,7 +4,7 @@ Operands broadcast. The working type is the arrays' common dtype if that is floa
 otherwise float32. Python numbers are rounded once to it. `out_dtype` is one more cast of the result.
 """
 
-from cubesim.ops.vector import (
+from cubesim.ops.vector.instructions import (
     add,
     divide,
     exp,

@@ -70,7 +70,7 @@ def regenerated(text: str) -> str:
 
 
 if __name__ == "__main__":
-    for page in Path(__file__).parent.glob("*.md"):
+    for page in Path(__file__).parent.rglob("*.md"):
         text = regenerated(page.read_text(encoding="utf-8"))
         with atomic_write(page) as stream:
             stream.write(text.encode())

@@ -15,9 +15,11 @@ LAYERS = [
     {"engine"},
     {"ops"},
     {"layouts", "reference", "schedules", "vector"},
+    {"files", "report"},
     {"analysis"},
-    {"aclnn", "testing", "torch"},
-    {"atk", "catlass"},
+    {"probe"},
+    {"aclnn", "numba", "torch", "triton"},
+    {"atk", "catlass", "testing"},
     {"cli"},
     {"__init__", "__main__"},
 ]

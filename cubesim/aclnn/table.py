@@ -11,14 +11,14 @@ from cubesim.formats.arrays import format_of
 from cubesim.formats.catalog import E1M2, E2M1, E4M3, E5M2, E8M0, FLOAT64, HIFLOAT8, UINT8
 from cubesim.formats.mx import prepare_mx_quantize
 from cubesim.hardware.chip import Chip
-from cubesim.ops.addmm import addmm
-from cubesim.ops.conv import conv1d, conv2d, conv3d
-from cubesim.ops.conv_backward import Gradients, conv_backward
-from cubesim.ops.conv_transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
-from cubesim.ops.lerp import lerp
-from cubesim.ops.matmul import matmul
+from cubesim.ops.conv.backward import Gradients, conv_backward
+from cubesim.ops.conv.forward import conv1d, conv2d, conv3d
+from cubesim.ops.conv.transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
+from cubesim.ops.matmul.addmm import addmm
+from cubesim.ops.matmul.dense import matmul
 from cubesim.ops.plan import Call, Plan
-from cubesim.ops.vector_call import as_number, as_output
+from cubesim.ops.vector.call import as_number, as_output
+from cubesim.ops.vector.lerp import lerp
 
 OUTPUTS = frozenset(("out", "output", "gradInput", "gradWeight", "gradBias", "yOut", "mxscaleOut"))
 # These may be None, at least in some calls.

@@ -10,7 +10,7 @@ from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, bits_of, format_of
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, get_format
 from cubesim.ops.plan import Call
-from cubesim.ops.vector_call import as_output
+from cubesim.ops.vector.call import as_output
 
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cubesim import aclnn
-from cubesim.analysis.cases import Apply, Case, Constant, Normal, Seeded, Uniform
+from cubesim.analysis.sweep.cases import Apply, Case, Constant, Normal, Seeded, Uniform
 from cubesim.errors import CubeSimError, as_integer
 from cubesim.formats.catalog import FLOAT64, INT64, Format, get_format
 from cubesim.hardware.chip import Chip

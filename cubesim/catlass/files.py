@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.analysis.display import shape_text
-from cubesim.analysis.files import load, save
-from cubesim.analysis.files.forms import SUFFIXES
-from cubesim.analysis.files.stored import CHUNK_BYTES, write_bytes
 from cubesim.atomic import atomic_write
 from cubesim.catlass.problem import Buffer
 from cubesim.errors import invalid
+from cubesim.files import load, save
+from cubesim.files.forms import SUFFIXES
+from cubesim.files.stored import CHUNK_BYTES, write_bytes
+from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import allocate, as_array, bits_of, format_of
 from cubesim.formats.catalog import BFLOAT16, FLOAT32
 from cubesim.formats.convert import widen

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.analysis.scan import blocks
+from cubesim.engine.scan import blocks
 from cubesim.formats.arrays import allocate
 from cubesim.formats.catalog import FLOAT32, Format, Rounding
 from cubesim.formats.codec import decode, encode
@@ -19,7 +19,7 @@ from cubesim.hardware.accumulation import TwoStep
 from cubesim.hardware.lookup import get_chip
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F32, Value, copysign, maximum, where
-from cubesim.ops.mmad import mmad
+from cubesim.ops.matmul.mmad import mmad
 
 # Products of 16-bit operands are exact in float32, so a fused chain is the same sum, and much faster.
 FUSED = get_chip("910b", accumulation="fma")

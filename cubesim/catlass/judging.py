@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cubesim.analysis.compare import compare
+from cubesim.analysis.compare.comparison import compare
 from cubesim.analysis.standards.base import none_of
 from cubesim.catlass.problem import Data, Problem
 from cubesim.catlass.results import Agreement, Judgement

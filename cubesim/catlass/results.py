@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from cubesim.analysis.compare import Element
-from cubesim.analysis.display import Heading, Printable, Section, Table, counted, number, percent, status
+from cubesim.analysis.compare.comparison import Element
 from cubesim.analysis.standards.base import Check
 from cubesim.catlass.problem import Data
+from cubesim.report.display import Heading, Printable, Section, Table, counted, number, percent, status
 
 _NAME_COLUMNS = 36
 _ARGUMENT_COLUMNS = 25

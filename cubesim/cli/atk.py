@@ -13,14 +13,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from cubesim import aclnn
-from cubesim.analysis.cases import Case
-from cubesim.analysis.display import Section
-from cubesim.analysis.files import save
-from cubesim.analysis.sweep import sweep
-from cubesim.analysis.sweep_results import Result, Sweep
+from cubesim.analysis.sweep.cases import Case
+from cubesim.analysis.sweep.results import Result, Sweep
+from cubesim.analysis.sweep.runner import sweep
 from cubesim.atk.case_file import MAX_ELEMENTS, MAX_PRODUCTS, load_cases
 from cubesim.cli.common import add_chip_option, add_json_option, console, print_json, with_progress
 from cubesim.errors import CubeSimError
+from cubesim.files import save
+from cubesim.report.display import Section
 
 _CONNECT_SECONDS = 10
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cubesim.analysis.display import Printable, Section, Table
 from cubesim.catlass import commands
 from cubesim.catlass.table import Example, get_example
 from cubesim.cli import Parser
 from cubesim.cli.common import add_chip_option, add_json_option, console, print_json, with_progress
 from cubesim.hardware.lookup import get_chip
+from cubesim.report.display import Printable, Section, Table
 
 _ACTIONS = {
     "list": ("show each example's chip and arguments", "list -k mx"),

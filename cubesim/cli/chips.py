@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cubesim.analysis.display import Heading, Printable, Section, Table
 from cubesim.cli.common import add_chip_option, add_json_option, console, print_json
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.chips import CHIPS
 from cubesim.hardware.lookup import get_chip
+from cubesim.report.display import Heading, Printable, Section, Table
 
 
 @dataclass(repr=False)

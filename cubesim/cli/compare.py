@@ -4,7 +4,7 @@ import argparse
 import textwrap
 from typing import Any
 
-from cubesim.analysis.compare import compare
+from cubesim.analysis.compare.comparison import compare
 from cubesim.analysis.standards.catalog import STANDARDS
 from cubesim.cli.reports import add_report_options, show
 from cubesim.cli.tensors import TENSOR_HELP, parse_shape, read_tensor

@@ -8,7 +8,7 @@ from cubesim.cli.operators import add_operator_arguments, operator_call
 from cubesim.cli.reports import add_report_options, show
 from cubesim.cli.tensors import TENSOR_HELP, read_tensor
 from cubesim.errors import invalid
-from cubesim.ops.conv_backward import Gradients, conv_backward
+from cubesim.ops.conv.backward import Gradients, conv_backward
 from cubesim.ops.plan import Operator
 
 _EXAMPLES = """\

@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.analysis.display import counted, shape_text
-from cubesim.analysis.metrics import measure
 from cubesim.cli.common import add_chip_option
 from cubesim.cli.tensors import is_random, read_tensor
 from cubesim.errors import CubeSimError, invalid
+from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import format_of
 from cubesim.formats.catalog import E4M3, E8M0, FLOAT16, FLOAT32, INT8, INT32, UINT8, Format, get_format
 from cubesim.formats.convert import cast
@@ -26,6 +25,8 @@ from cubesim.hardware.lookup import get_chip
 from cubesim.hardware.sparsity import SparseWeights, sparse_compress
 from cubesim.ops import plan
 from cubesim.ops.precision import CubeMathType
+from cubesim.report.display import counted
+from cubesim.report.metrics import measure
 
 OPERATORS: dict[str, Any] = dict(sorted({**plan.OPERATORS, "mx_quantize": mx_quantize}.items()))
 

@@ -4,16 +4,16 @@ import argparse
 import inspect
 from typing import Any
 
-from cubesim.analysis.display import number
-from cubesim.analysis.predict import Report, predict
-from cubesim.analysis.quantization import Quantization
-from cubesim.analysis.survey import CHIPS, survey
-from cubesim.analysis.variants import BASELINES
+from cubesim.analysis.predict.prediction import Report, predict
+from cubesim.analysis.predict.quantization import Quantization
+from cubesim.analysis.predict.survey import CHIPS, survey
+from cubesim.analysis.predict.variants import BASELINES
 from cubesim.cli.common import console, with_progress
 from cubesim.cli.operators import add_operator_arguments, chip_overrides, operator_call
 from cubesim.cli.reports import add_report_options, show
 from cubesim.cli.tensors import TENSOR_HELP, is_random, read_tensor
 from cubesim.hardware.lookup import get_chip
+from cubesim.report.display import number
 
 _EXAMPLES = """\
 Without --cube-math-type, every type is shown side by side, on both chips unless

@@ -3,13 +3,13 @@
 import argparse
 from pathlib import Path
 
-from cubesim.analysis.display import counted
-from cubesim.analysis.probe.fit import fit_probes
-from cubesim.analysis.probe.kinds import KINDS
-from cubesim.analysis.probe.kit import RUNNER, make_probes
 from cubesim.cli.common import add_json_option, console, print_json, with_progress
 from cubesim.errors import invalid
 from cubesim.hardware.chipfile import load_chip
+from cubesim.probe.fit import fit_probes
+from cubesim.probe.kinds import KINDS
+from cubesim.probe.kit import RUNNER, make_probes
+from cubesim.report.display import counted
 
 _CHIP_FILE = "chip.json"
 _EXAMPLES = """\

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from cubesim.analysis.plots import check_plot_path
 from cubesim.cli.common import add_json_option, console, print_json
 from cubesim.errors import CubeSimError
+from cubesim.report.plots import check_plot_path
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:

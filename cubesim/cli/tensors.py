@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.analysis.files.forms import about
-from cubesim.analysis.files.interpret import holds_bits_of, interpret
-from cubesim.analysis.files.reading import read
-from cubesim.analysis.files.stored import MAX_RANK, UNTYPED, Stored, named_dtype
 from cubesim.errors import CubeSimError, invalid
+from cubesim.files.forms import about
+from cubesim.files.interpret import holds_bits_of, interpret
+from cubesim.files.reading import read
+from cubesim.files.stored import MAX_RANK, UNTYPED, Stored, named_dtype
 from cubesim.formats.arrays import allocate
 from cubesim.formats.catalog import FLOAT32, INT8, Format, get_format
 from cubesim.formats.convert import cast

@@ -1,5 +1,6 @@
 """Axes, shapes and raw bytes as users pass them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,3 +38,7 @@ def as_shape(shape: Any, name: str = "shape") -> tuple[int, ...]:
 def check_broadcasts_to(given: tuple[int, ...], name: str, shape: tuple[int, ...]) -> None:
     if len(given) > len(shape) or any(n not in (1, full) for n, full in zip(given[::-1], shape[::-1], strict=False)):
         raise invalid(f"{name} has shape {given}, which does not broadcast to {shape}")
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -13,6 +13,7 @@ from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Accumulation
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim
+from cubesim.ops.traits import Mistakes, Roles, Routes, nothing
 
 P = ParamSpec("P")
 
@@ -49,6 +50,10 @@ class Call(NamedTuple):
     reference: Callable[[], Any]
     # The float32 or int32 accumulators before `plan.output_steps`, for operators that have one per output.
     accumulators: Callable[[], Any] | None = None
+    roles: Roles = Roles()
+    # Both take the plan and the call's arguments by name, defaults included.
+    routes: Routes = nothing
+    mistakes: Mistakes = nothing
 
     @classmethod
     def of_recipe(cls, plan: Plan, recipe: Recipe, compute: Callable[[Recipe], Any]) -> "Call":

@@ -17,11 +17,12 @@ from cubesim.formats.convert import widen
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.hardware.sparsity import GROUP, SparseWeights, pack_index, sparse_compress
-from cubesim.ops import conv, conv_transpose
-from cubesim.ops.matmul import matmul
-from cubesim.ops.mx_matmul import mx_matmul
+from cubesim.ops.conv import forward as conv
+from cubesim.ops.conv import transpose as conv_transpose
+from cubesim.ops.matmul.dense import matmul
+from cubesim.ops.matmul.mx import mx_matmul
+from cubesim.ops.matmul.sparse import sparse_matmul
 from cubesim.ops.plan import Operator
-from cubesim.ops.sparse import sparse_matmul
 from cubesim.testing.samples import KINDS, Shape, boundary_values, sample
 
 try:

@@ -12,14 +12,14 @@ from torch._prims_common import suggest_memory_format
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, to_tensor
 from cubesim.formats.mx import BLOCK_SIZE, mx_quantize
-from cubesim.ops.addmm import addmm
-from cubesim.ops.conv import conv1d, conv2d, conv3d
-from cubesim.ops.conv_backward import Gradients, conv_backward
-from cubesim.ops.conv_transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
-from cubesim.ops.lerp import lerp
-from cubesim.ops.matmul import matmul
-from cubesim.ops.mx_matmul import mx_matmul
+from cubesim.ops.conv.backward import Gradients, conv_backward
+from cubesim.ops.conv.forward import conv1d, conv2d, conv3d
+from cubesim.ops.conv.transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
+from cubesim.ops.matmul.addmm import addmm
+from cubesim.ops.matmul.dense import matmul
+from cubesim.ops.matmul.mx import mx_matmul
 from cubesim.ops.plan import Call
+from cubesim.ops.vector.lerp import lerp
 from cubesim.torch.settings import Settings
 
 # One for each output, or None for one that is not asked for.

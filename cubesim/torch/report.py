@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from cubesim.analysis.display import Heading, Printable, Section, Table, counted
-from cubesim.analysis.plots import check_plot_path, new_figure, save_figure
 from cubesim.errors import as_integer, invalid
 from cubesim.hardware.evidence import Claim
+from cubesim.report.display import Heading, Printable, Section, Table, counted
+from cubesim.report.plots import check_plot_path, new_figure, save_figure
 from cubesim.torch.settings import Settings
 
 _LOCAL, _ACCUMULATED, _OVERFLOW = "#3b7ea1", "#d1603d", "#b00020"

@@ -12,7 +12,7 @@ from cubesim.formats.catalog import Format
 from cubesim.formats.mx import BLOCK_SIZE, get_element_format, mx_quantize
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
-from cubesim.ops.mx_matmul import mx_matmul
+from cubesim.ops.matmul.mx import mx_matmul
 from cubesim.ops.precision import CubeMathType, get_cube_math_type
 
 # What torch_npu passes unless it is configured.

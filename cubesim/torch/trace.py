@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cubesim.analysis.metrics import Metrics, measure
 from cubesim.errors import CubeSimError, invalid
 from cubesim.formats.arrays import to_tensor
 from cubesim.formats.catalog import Format
 from cubesim.hardware.evidence import Claim
 from cubesim.ops.plan import Call, Plan
+from cubesim.report.metrics import Metrics, measure
 from cubesim.torch.modules import ModuleTracker
 from cubesim.torch.operators import is_dense
 from cubesim.torch.report import Row, Skipped, TraceReport

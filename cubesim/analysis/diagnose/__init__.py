@@ -4,7 +4,7 @@
 `arguments`, `outputs`, `depth` and `sparse` on a sample of the wrong elements, and simulates the best in full.
 """
 
-from cubesim.analysis.diagnose.causes import Cause
+from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.report import Diagnosis
 from cubesim.analysis.diagnose.verdict import diagnose
 

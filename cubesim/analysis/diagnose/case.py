@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.analysis.diagnose.causes import Cause
-from cubesim.analysis.invocation import Invocation
+from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
 from cubesim.formats.convert import cast, convert
 from cubesim.formats.mx import MXArray
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.sparsity import SparseWeights, sparse_compress
+from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Call
 
 LERP_OPERANDS = ("start", "end", "weight")

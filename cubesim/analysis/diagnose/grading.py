@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from cubesim.analysis.diagnose.case import Outcome
-from cubesim.analysis.metrics import is_finite, same, ulp
-from cubesim.analysis.scan import Terms, Totals, scan, scores
+from cubesim.engine.scan import Terms, Totals, scan, scores
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.catalog import FLOAT32, FLOAT64, Rounding
 from cubesim.formats.convert import widen
 from cubesim.formats.rounding import Conversion
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F64, Value, constant, copysign, maximum, minimum, where
+from cubesim.report.metrics import is_finite, same, ulp
 
 # Scores are excesses in units of the typical limit.
 WRONG_SCORE, OUTLYING_SCORE, DRIFT = 2.0, 8.0, 0.25

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cubesim.analysis.display import counted
+from cubesim.report.display import counted
 
 TILE = 16
 _LISTED = 4

@@ -8,14 +8,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from cubesim.analysis.compare import Element
-from cubesim.analysis.diagnose.causes import Cause
-from cubesim.analysis.diagnose.scene import Finding
-from cubesim.analysis.display import Heading, Printable, Section, Table, counted, percent, shape_text
-from cubesim.analysis.metrics import Metrics, measure
-from cubesim.analysis.plots import columns_from, plot_errors
+from cubesim.analysis.compare.comparison import Element
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.mismatch import Finding
+from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import format_of
 from cubesim.ops.plan import Plan
+from cubesim.report.display import Heading, Printable, Section, Table, counted, percent
+from cubesim.report.metrics import Metrics, measure
+from cubesim.report.plots import columns_from, plot_errors
 
 
 @dataclass(frozen=True, eq=False, repr=False)

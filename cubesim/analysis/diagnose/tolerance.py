@@ -17,7 +17,6 @@ import numpy as np
 
 from cubesim.analysis.diagnose.case import LERP_OPERANDS, DiagnosedCase, Outcome
 from cubesim.analysis.diagnose.grading import ElementTolerance, spacing_at
-from cubesim.analysis.metrics import is_finite
 from cubesim.formats.arrays import allocate, as_array, bits_of, format_of
 from cubesim.formats.catalog import FLOAT32, INT32, Format, Rounding, get_format
 from cubesim.formats.codec import decode
@@ -30,7 +29,8 @@ from cubesim.hardware.lookup import get_chip
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F32, Value, where
 from cubesim.ops.plan import Plan
-from cubesim.ops.vector_call import working_format
+from cubesim.ops.vector.call import working_format
+from cubesim.report.metrics import is_finite
 
 UNIT = 2.0**-24
 _SHORTEST_ROW = 32

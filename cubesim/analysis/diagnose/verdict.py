@@ -7,25 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.analysis.compare import worst_elements
+from cubesim.analysis.compare.comparison import worst_elements
 from cubesim.analysis.diagnose import region
 from cubesim.analysis.diagnose.case import DiagnosedCase, Outcome
+from cubesim.analysis.diagnose.causes.mismatch import Scene
+from cubesim.analysis.diagnose.causes.search import explain
 from cubesim.analysis.diagnose.grading import DRIFT, Grade, values_at
 from cubesim.analysis.diagnose.report import Diagnosis
-from cubesim.analysis.diagnose.scene import Scene
-from cubesim.analysis.diagnose.search import explain
 from cubesim.analysis.diagnose.tolerance import tolerance_of
-from cubesim.analysis.display import counted, number, percent, shape_text
-from cubesim.analysis.invocation import Invocation, bind
-from cubesim.analysis.metrics import measure
 from cubesim.errors import CubeSimError, invalid
+from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import as_array, bits_of, format_of
 from cubesim.formats.catalog import Rounding
 from cubesim.formats.convert import cast
 from cubesim.hardware.accumulation import FMA, GPUS, Aligned, Exact, Fused, Window
 from cubesim.hardware.lookup import get_chip
-from cubesim.ops.conv_backward import Gradients
+from cubesim.ops.conv.backward import Gradients
+from cubesim.ops.invocation import Invocation, bind
 from cubesim.ops.plan import Operator
+from cubesim.report.display import counted, number, percent
+from cubesim.report.metrics import measure
 
 _SEVERITY = ("exact", "rounding", "bug")
 _WORST_SHOWN = 3

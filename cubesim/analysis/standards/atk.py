@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from cubesim.analysis.metrics import is_finite, ranked
-from cubesim.analysis.scan import Terms
 from cubesim.analysis.standards.base import (
     LEVELS,
     LIMITS,
@@ -21,7 +19,9 @@ from cubesim.analysis.standards.base import (
     ratio_checks,
     three_metrics,
 )
+from cubesim.engine.scan import Terms
 from cubesim.jit.values import Value, maximum
+from cubesim.report.metrics import is_finite, ranked
 
 KINDS = ("fp16", "bf16", "fp32")
 LONG_K, VERY_LONG_K = 2048, 16384

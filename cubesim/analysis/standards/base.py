@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.analysis.display import number
-from cubesim.analysis.metrics import Metrics, is_finite, measure, ranked, ulp
-from cubesim.analysis.scan import Formula, Terms, Totals, scan
+from cubesim.engine.scan import Formula, Terms, Totals, scan
 from cubesim.errors import invalid
 from cubesim.formats.catalog import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, Format
 from cubesim.formats.convert import convert_value
 from cubesim.formats.rounding import Conversion
 from cubesim.jit.values import F64, Value, maximum, where
+from cubesim.report.display import number
+from cubesim.report.metrics import Metrics, is_finite, measure, ranked, ulp
 
 RELATIVE_FLOOR = 1e-7  # added to |g| under a relative error
 RATIO_NAMES = ("MARE", "MERE", "RMSE")

@@ -6,9 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.analysis.display import counted, number
-from cubesim.analysis.metrics import is_finite, ranked, same, ulp
-from cubesim.analysis.scan import Terms
 from cubesim.analysis.standards.base import (
     LEVELS,
     LIMITS,
@@ -28,9 +25,12 @@ from cubesim.analysis.standards.base import (
     three_metrics,
 )
 from cubesim.analysis.standards.identity import equal, exact
+from cubesim.engine.scan import Terms
 from cubesim.errors import invalid
 from cubesim.formats.catalog import Format
 from cubesim.jit.values import Value, copysign, maximum, where
+from cubesim.report.display import counted, number
+from cubesim.report.metrics import is_finite, ranked, same, ulp
 
 UNMATCHED = "unmatched NaN or Inf"
 _LEAST_RECHECK_SEEDS = 200

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.analysis.display import counted
-from cubesim.analysis.metrics import ranked, same
-from cubesim.analysis.scan import Terms, blocks, scan
 from cubesim.analysis.standards.base import Check, ComparedCase, Ruling, as_limit, mean, none_of, only_if
+from cubesim.engine.scan import Terms, blocks, scan
 from cubesim.formats.arrays import bits_of, format_of
 from cubesim.formats.convert import cast
 from cubesim.jit.values import I8, I32, Value
+from cubesim.report.display import counted
+from cubesim.report.metrics import ranked, same
 
 _EXACT_IN_FLOAT64 = 2**53
 

@@ -3,9 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-from cubesim.analysis.display import number
-from cubesim.analysis.metrics import is_finite, ranked, ulp
-from cubesim.analysis.scan import Terms, Totals
 from cubesim.analysis.standards.base import (
     LEVELS,
     LIMITS,
@@ -21,8 +18,11 @@ from cubesim.analysis.standards.base import (
     ratio_checks,
     three_metrics,
 )
+from cubesim.engine.scan import Terms, Totals
 from cubesim.formats.catalog import FLOAT16, FLOAT32, Format
 from cubesim.jit.values import Value, maximum, minimum, where
+from cubesim.report.display import number
+from cubesim.report.metrics import is_finite, ranked, ulp
 
 
 class _Constants(NamedTuple):

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from cubesim.analysis.metrics import is_finite, ranked, same
-from cubesim.analysis.scan import Terms
 from cubesim.analysis.standards.atk import LONG_K, NO_K
 from cubesim.analysis.standards.base import (
     LEVELS,
@@ -21,8 +19,10 @@ from cubesim.analysis.standards.base import (
     three_metrics,
 )
 from cubesim.analysis.standards.identity import equal
+from cubesim.engine.scan import Terms
 from cubesim.errors import invalid
 from cubesim.jit.values import F32, F64, Value, maximum
+from cubesim.report.metrics import is_finite, ranked, same
 
 _FLOORS_OF_55 = {"fp16": 2**-11, "bf16": 2**-8}
 _SMALL_OF_62 = 2**-6

@@ -14,8 +14,8 @@ from cubesim.formats.catalog import FLOAT16, FLOAT32, INT32, INT64, UINT8, Forma
 from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import get_chip
-from cubesim.ops.attention import attention
-from cubesim.ops.mla import mla
+from cubesim.ops.attention.flash import attention
+from cubesim.ops.attention.mla import mla
 
 PAGE = 128
 _LATENT, _ROPE = 512, 64

@@ -12,9 +12,9 @@ from cubesim.engine.schedules import Schedule, Shuffled
 from cubesim.formats.catalog import FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
-from cubesim.ops import vector
-from cubesim.ops.fixpipe import fixpipe
-from cubesim.ops.mmad import mmad
+from cubesim.ops.matmul.mmad import mmad
+from cubesim.ops.quant.fixpipe import fixpipe
+from cubesim.ops.vector import instructions as vector
 
 Tile = tuple[int, int, int]
 

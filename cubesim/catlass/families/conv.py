@@ -12,7 +12,7 @@ from cubesim.formats.catalog import FLOAT16, FLOAT32, get_format
 from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.layouts import from_layout, layout_shape, to_layout
-from cubesim.ops.conv import conv2d, conv3d
+from cubesim.ops.conv.forward import conv2d, conv3d
 
 C0 = 16
 _L1_CAPACITY = 1024  # in channel blocks

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from cubesim.catlass import host
-from cubesim.ops import vector
-from cubesim.ops.fixpipe import fixpipe
+from cubesim.ops.quant.fixpipe import fixpipe
+from cubesim.ops.vector import instructions as vector
 
 Step = Callable[..., np.ndarray]
 

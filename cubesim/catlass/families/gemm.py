@@ -15,11 +15,11 @@ from cubesim.engine.schedules import Schedule, Shuffled, ceil_div
 from cubesim.formats.catalog import FLOAT16, FLOAT32, INT8, Format
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.layouts import from_layout, layout_shape
-from cubesim.ops import vector
-from cubesim.ops.fixpipe import fixpipe
-from cubesim.ops.matmul import matmul
-from cubesim.ops.mmad import mmad
-from cubesim.ops.quant import quant_matmul
+from cubesim.ops.matmul.dense import matmul
+from cubesim.ops.matmul.mmad import mmad
+from cubesim.ops.quant.fixpipe import fixpipe
+from cubesim.ops.quant.matmul import quant_matmul
+from cubesim.ops.vector import instructions as vector
 
 # Row-major, column-major, and the cube's own blocked layout.
 _LAYOUTS = {"R": "ND", "C": "transposed", "Z": "zN"}

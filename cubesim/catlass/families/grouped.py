@@ -14,8 +14,8 @@ from cubesim.catlass.problem import Buffer, Data, Problem, tolerance
 from cubesim.engine.schedules import Schedule, Shuffled
 from cubesim.formats.catalog import FLOAT16, FLOAT32, INT8, Format
 from cubesim.hardware.chip import Chip
-from cubesim.ops.grouped import grouped_matmul
-from cubesim.ops.quant import quant_matmul
+from cubesim.ops.matmul.grouped import grouped_matmul
+from cubesim.ops.quant.matmul import quant_matmul
 
 WITHIN_16 = Integers(16)
 

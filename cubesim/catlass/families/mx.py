@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cubesim.analysis.metrics import measure
 from cubesim.catlass import host
 from cubesim.catlass.problem import Buffer, Data, Problem, Rule, golden_file, rebuilt_for, require, tolerance
 from cubesim.engine.schedules import ceil_div
@@ -14,7 +13,8 @@ from cubesim.formats.catalog import BFLOAT16, E4M3, E8M0, FLOAT32, UINT8, Format
 from cubesim.formats.convert import cast
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
 from cubesim.hardware.chip import Chip
-from cubesim.ops.mx_matmul import mx_matmul
+from cubesim.ops.matmul.mx import mx_matmul
+from cubesim.report.metrics import measure
 
 _UNIT_SCALE = 127
 _NEGLIGIBLE = 1e-12

@@ -10,9 +10,9 @@ from cubesim.formats.arrays import allocate
 from cubesim.formats.catalog import BFLOAT16, E4M3, FLOAT32
 from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
-from cubesim.ops import vector
-from cubesim.ops.fixpipe import fixpipe
-from cubesim.ops.mmad import mmad
+from cubesim.ops.matmul.mmad import mmad
+from cubesim.ops.quant.fixpipe import fixpipe
+from cubesim.ops.vector import instructions as vector
 
 Quantized = tuple[np.ndarray, np.ndarray]
 

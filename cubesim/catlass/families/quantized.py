@@ -15,10 +15,10 @@ from cubesim.formats.convert import cast
 from cubesim.formats.nibbles import pack_nibbles, unpack_nibbles
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.layouts import from_layout, layout_shape, to_layout
-from cubesim.ops import vector
-from cubesim.ops.fixpipe import fixpipe
-from cubesim.ops.mmad import mmad
-from cubesim.ops.quant import quant_matmul
+from cubesim.ops.matmul.mmad import mmad
+from cubesim.ops.quant.fixpipe import fixpipe
+from cubesim.ops.quant.matmul import quant_matmul
+from cubesim.ops.vector import instructions as vector
 
 _BLOCK = 128
 # The scale modes for which the dequantising binary has a kernel, with whether it may take a bias.

@@ -11,8 +11,8 @@ from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.flow import Variable, loop, repeat_while, when
 from cubesim.jit.memory import Pointer, local_array
 from cubesim.jit.values import I64, U8, U32, Value, minimum
-from cubesim.ops.mmad import mmad
-from cubesim.ops.sparse import sparse_matmul
+from cubesim.ops.matmul.mmad import mmad
+from cubesim.ops.matmul.sparse import sparse_matmul
 
 _PATHS = {
     "a": "input/x1_gm",

@@ -1,0 +1,1 @@
+"""Judge a result against a golden, by default or by a vendor's standard."""

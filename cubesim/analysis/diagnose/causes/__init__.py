@@ -1,0 +1,1 @@
+"""Why a wrong output is wrong."""

@@ -1,0 +1,1 @@
+"""What error an operator will have on the NPU."""

@@ -1,0 +1,1 @@
+"""Many seeded cases, with results that survive an interruption."""

@@ -1,0 +1,108 @@
+"""An operator with its arguments by name, so that it can be run again with some of them changed."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cubesim.errors import invalid
+from cubesim.formats.arguments import shape_text
+from cubesim.formats.arrays import as_array, format_of, is_tensor
+from cubesim.formats.mx import MXArray
+from cubesim.hardware.sparsity import SparseWeights
+from cubesim.ops.plan import Call, Operator, Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Invocation:
+    operator: Operator[Any]
+    arguments: Mapping[str, Any]
+
+    @cached_property
+    def call(self) -> Call:
+        # aclnn's outputs are among its arguments, and no two calls may share one.
+        arguments = {name: _own_copies(x) if type(x) is tuple else x for name, x in self.arguments.items()}
+        bound = inspect.BoundArguments(self.operator.__signature__, arguments)
+        return self.operator.prepare(*bound.args, **bound.kwargs)
+
+    @property
+    def plan(self) -> Plan:
+        return self.call.plan
+
+    def takes(self, parameter: str) -> bool:
+        return parameter in self.operator.__signature__.parameters
+
+    def changed(self, **arguments: Any) -> "Invocation":
+        return replace(self, arguments={**self.arguments, **arguments})
+
+    def run(self) -> Any:
+        return self.call.run()
+
+    def reference(self) -> Any:
+        return self.call.reference()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Invocation, (self.operator, self.arguments)  # the cached call holds closures
+
+    def __str__(self) -> str:
+        """Such as "conv2d(8x64x56x56, 64x64x3x3, padding=1) in float32"."""
+        parameters = self.operator.__signature__.parameters
+        dtypes = {name: dtype for name, x in self.arguments.items() if (dtype := _dtype_text(x))}
+        usual = next(iter(dtypes.values()), "")
+        words = []
+        for name, x in self.arguments.items():
+            text = _text(x) + (f" {dtypes[name]}" if dtypes.get(name, usual) != usual else "")
+            if parameters[name].default is inspect.Parameter.empty:
+                words.append(text)
+            elif name != "chip" and text != str(parameters[name].default):
+                words.append(f"{name}={text}")
+        return f"{self.operator.__name__}({', '.join(words)})" + f" in {usual}" * bool(usual)
+
+
+def bind(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], copy: bool = True) -> Invocation:
+    """None of the caller's arrays is written to. With `copy`, those that the caller could still change are copied."""
+    if not isinstance(operator, Operator):
+        named = operator if hasattr(operator, "__name__") else type(operator)
+        got = repr(operator) if isinstance(operator, str) else f"{getattr(named, '__module__', '')}.{named.__name__}"
+        raise invalid(f"op must be one of cubesim's operators, such as cubesim.matmul; got {got}")
+    try:
+        given = operator.__signature__.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise invalid(f"{operator.__name__}: {error}") from None
+    arguments = {name: _as_argument(x, name, copy) for name, x in given.items()}
+    if arguments.pop("out", None) is not None:
+        arguments["out_dtype"] = operator.plan(*args, **kwargs).format
+    return Invocation(operator, arguments)
+
+
+def _as_argument(x: Any, name: str, copy: bool) -> Any:
+    if type(x) is tuple:
+        return tuple(_as_argument(each, name, copy) for each in x)
+    if not isinstance(x, np.ndarray) and not is_tensor(x):
+        return x
+    x = as_array(x, name)
+    return x.copy("K") if copy and x.flags.writeable else x
+
+
+def _own_copies(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.copy("K") if isinstance(x, np.ndarray) else x for x in items)
+
+
+def _dtype_text(x: Any) -> str:
+    if isinstance(x, MXArray):
+        return f"MX {x.format}"
+    if isinstance(x, SparseWeights):
+        return "2:4 int8"
+    return "" if not isinstance(x, np.ndarray) else "bool" if x.dtype == bool else format_of(x, "x").name
+
+
+def _text(x: Any) -> str:
+    if isinstance(x, tuple) and any(isinstance(each, np.ndarray) for each in x):
+        return ", ".join(map(_text, x))
+    if isinstance(x, np.ndarray | MXArray | SparseWeights):
+        return shape_text(x.shape)
+    text = str(getattr(x, "__name__", None) or getattr(x, "name", x)).replace(", ", ",")
+    return text if len(text) <= 40 else f"{text[:37]}..."

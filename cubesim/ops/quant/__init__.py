@@ -1,0 +1,1 @@
+"""Quantised products, and Fixpipe."""

@@ -1,0 +1,1 @@
+"""Error figures, and the tables and plots that show them."""

@@ -1,0 +1,218 @@
+"""The vector unit and the attention kernels, one Python float at a time. It shares no code with cubesim."""
+
+import decimal
+import math
+import struct
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+
+import ml_dtypes
+import numpy as np
+from hypothesis import strategies as st
+
+from tests.oracles import exact as oracle
+
+DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+_DIGITS = decimal.Context(prec=40)
+
+
+def f32(x):
+    return oracle.round_to(x, "float32")
+
+
+@dataclass(frozen=True)
+class Unit:
+    chip: str
+    format: str = "float32"
+    saturate: bool = False
+
+    def round(self, x):
+        return oracle.round_to(x, self.format, saturate=self.saturate and self.format != "float32")
+
+    def flush(self, x):
+        tiny = self.chip == "950" and abs(x) < 2.0 ** oracle.FLOATS[self.format][1]
+        return math.copysign(0, x) if tiny else x
+
+    def add(self, x, y):
+        # float64 settles Inf, NaN and the sign of a zero.
+        return self.round(Fraction(x) + Fraction(y) if math.isfinite(x + y) and x + y else x + y)
+
+    def sub(self, x, y):
+        return self.add(x, -y)
+
+    def mul(self, x, y):
+        return self.round(f32(x * y) if self.format == "bfloat16" else x * y)
+
+    def mul_add(self, a, b, c):
+        return self.add(a * b if self.chip == "950" else self.mul(a, b), c)
+
+    def divide(self, x, y):
+        x, y = self.flush(x), self.flush(y)
+        with np.errstate(all="ignore"):
+            quotient = float(np.float64(x) / y)
+        return self.flush(self.round(Fraction(x) / Fraction(y) if math.isfinite(quotient) and quotient else quotient))
+
+    def sqrt(self, x):
+        x = self.flush(x)
+        return self.round(Fraction(_DIGITS.sqrt(decimal.Decimal(x))) if 0 < x < math.inf else math.nan if x < 0 else x)
+
+    def exp(self, x):
+        if not abs(x) < 200:
+            return self.round(0.0 if x < 0 else x * math.inf)
+        return self.flush(self.round(Fraction(_DIGITS.exp(decimal.Decimal(x)))))
+
+    def ln(self, x):
+        x = self.flush(x)
+        if not 0 < x < math.inf:
+            return self.round(-math.inf if x == 0 else x if x > 0 else math.nan)
+        return self.round(Fraction(_DIGITS.ln(decimal.Decimal(x))))
+
+    def maximum(self, x, y):
+        return math.nan if x != x or y != y else max(x, y, key=lambda v: (v, math.copysign(1, v)))
+
+    def minimum(self, x, y):
+        return -self.maximum(-x, -y)
+
+    def tree(self, terms):
+        terms = list(terms) or [0.0]
+        while len(terms) > 1:
+            terms = [self.add(x, y) for x, y in zip(terms[::2], [*terms[1::2], 0.0], strict=False)]
+        return terms[0]
+
+    def relu(self, x):
+        return self.maximum(x, 0.0)
+
+    def leaky_relu(self, x):
+        return self.mul(x, f32(0.01)) if x < 0 else x
+
+    def sigmoid(self, x):
+        return self.divide(1.0, self.add(self.exp(-x), 1.0))
+
+    def silu(self, x):
+        return self.divide(x, self.add(self.exp(-x), 1.0))
+
+    def gelu(self, x):
+        u = self.mul_add(x, from_bits(0x41B2E92F), self.mul(self.mul(x, x), x))
+        return self.divide(x, self.add(self.exp(self.mul(u, from_bits(0xBD922279))), 1.0))
+
+    def tanh(self, x):
+        e = self.exp(self.mul(self.maximum(self.minimum(x, f32(8.8)), -f32(8.8)), 2.0))
+        return self.divide(self.sub(e, 1.0), self.add(e, 1.0))
+
+    def lerp(self, s, e, w):
+        d = self.sub(e, s)
+        if w < 0.5:
+            return self.mul_add(w, d, s)
+        return (
+            self.mul_add(self.sub(w, 1.0), d, e) if self.chip == "950" else self.sub(e, self.mul(self.sub(1.0, w), d))
+        )
+
+
+def from_bits(bits):
+    return struct.unpack("<f", struct.pack("<I", bits % 2**32))[0]
+
+
+def to_bits(x):
+    return struct.unpack("<I", struct.pack("<f", x))[0]
+
+
+def each(function, *arrays):
+    """`function` on every element of broadcast arrays."""
+    arrays = np.broadcast_arrays(*map(oracle.values, arrays))
+    rows = zip(*(x.ravel().tolist() for x in arrays), strict=True)
+    return np.array([function(*row) for row in rows], np.float64).reshape(arrays[0].shape)
+
+
+def floats(rng, shape, name):
+    """Ordinary values, any bit pattern, and the format's corners, mixed."""
+    dtype, info = np.dtype(DTYPES[name]), ml_dtypes.finfo(DTYPES[name])
+    corners = [0, 0.5, 1, math.inf, math.nan, *map(float, (info.max, info.tiny, info.smallest_subnormal))]
+    kinds = [
+        (rng.standard_normal(shape) * rng.choice([0.1, 1, 3, 40], shape)).astype(dtype),
+        rng.integers(0, 256**dtype.itemsize, shape, f"u{dtype.itemsize}").view(dtype),
+        (rng.choice(corners, shape) * rng.choice([-1, 1], shape)).astype(dtype),
+    ]
+    codes = [x.view(f"u{dtype.itemsize}") for x in kinds]
+    return np.choose(rng.choice(3, shape, p=[0.6, 0.2, 0.2]), codes).view(dtype)
+
+
+generators = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+def attention_row(q, keys, values, hidden, scale, format):
+    """One query of the 950's kernel."""
+    unit, low = Unit("950"), f32(-3e38)
+    peak = total = output = None
+    for start in range(0, len(keys), 128):
+        block = slice(start, start + 128)
+        pairs = zip(keys[block], hidden[block], strict=True)
+        s = [low if hide else unit.mul(oracle.dot(q, key, group=16), f32(scale)) for key, hide in pairs]
+        n = len(s)
+        s += [low] * (-n % 64)
+        new_peak = reduce(unit.maximum, s if peak is None else [*s, peak])
+        p = [unit.exp(unit.sub(x, new_peak)) for x in s]
+        u = _weighted([oracle.round_to(x, format, "away") for x in p[:n]], values[block])
+        if peak is None:
+            total, output = unit.tree(p), u
+        else:
+            decay = unit.exp(unit.sub(peak, new_peak))
+            total = unit.mul_add(decay, total, unit.tree(p))
+            output = [unit.add(unit.mul(decay, o), x) for o, x in zip(output, u, strict=True)]
+        peak = new_peak
+    return [oracle.round_to(unit.divide(o, total), format, "away") for o in output]
+
+
+def _weighted(weights, values):
+    return [oracle.dot(weights, column, group=16) for column in zip(*values, strict=True)]
+
+
+def _away(x):
+    return float(oracle.to_multiple(x, 1, "away"))
+
+
+def _mla_piece(q, keys, width, scale, format, block, amla):
+    unit, kappa = Unit("910b"), f32(math.log(2))
+    iota = unit.divide(1.0, kappa)
+    peak = total = output = power = residue = None
+    gamma = 1.0
+    for start in range(0, len(keys), block):
+        these = keys[start : start + block]
+        s = [unit.mul(oracle.dot(q, key, group=16), oracle.round_to(f32(scale), "float16")) for key in these]
+        new_peak = max(s if peak is None else [*s, peak])
+        p = [unit.exp(unit.sub(x, new_peak)) for x in s]
+        sums = [unit.tree(p[i : i + 64]) for i in range(0, len(p), 64)]
+        mass = unit.tree(p) if len(p) in (256, 512) else reduce(unit.add, sums)
+        if amla:
+            new_power = _away(unit.mul(new_peak, -iota))
+            g = unit.exp(unit.mul(unit.add(new_power, unit.mul(new_peak, iota)), kappa))
+            gamma = oracle.round_to(g, format, "away" if format == "bfloat16" else "even")
+        o = _weighted([oracle.round_to(unit.mul(x, gamma), format) for x in p], [key[:width] for key in these])
+        if peak is None:
+            total, output, residue = mass, o, 1.0
+        else:
+            decay = unit.exp(unit.sub(peak, new_peak))
+            total = unit.mul_add(decay, total, mass)
+            if amla:
+                previous, residue = residue, unit.divide(g, gamma)
+                step = unit.add(unit.mul(unit.sub(unit.divide(previous, residue), 1.0), 1.5), f32(1e-6))
+                step = _away(unit.mul(unit.add(step, max(new_power - power, -30.0)), 2.0**23))
+                output = [from_bits(to_bits(x) + int(step)) for x in output]
+            else:
+                output = [unit.mul(x, decay) for x in output]
+            output = [unit.add(x, y) for x, y in zip(output, o, strict=True)]
+        peak, power = new_peak, new_power if amla else None
+    if amla:
+        output = [x if abs(x) <= 1e10 else 0.0 for x in output]
+    return [unit.divide(x, unit.mul(total, gamma)) for x in output], unit.add(unit.ln(total), peak)
+
+
+def mla_row(q, keys, width, scale, format, *, block=128, splits=1, amla=False):
+    """One head of one token of the 910B's kernel."""
+    unit, size = Unit("910b"), 128 * math.ceil(math.ceil(len(keys) / 128) / splits)
+    parts = [_mla_piece(q, keys[i : i + size], width, scale, format, block, amla) for i in range(0, len(keys), size)]
+    outputs, logs = zip(*parts, strict=True)
+    whole = unit.add(unit.ln(unit.tree(unit.exp(unit.sub(x, max(logs))) for x in logs)), max(logs))
+    shares = [unit.exp(unit.sub(x, whole)) for x in logs]
+    merged = [reduce(unit.add, map(unit.mul, shares, column)) for column in zip(*outputs, strict=True)]
+    return [oracle.round_to(x, format) for x in merged]

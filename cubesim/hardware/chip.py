@@ -7,7 +7,11 @@ from cubesim.errors import invalid
 from cubesim.formats.catalog import FLOAT32, Format, Rounding, with_fraction_bits
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Accumulation
-from cubesim.hardware.evidence import Claim, Evidence
+from cubesim.hardware.evidence import Claim, Evidence, Support
+from cubesim.hardware.stock.attention import AttentionKernels
+from cubesim.hardware.stock.conv import ConvKernels
+from cubesim.hardware.stock.matmul import MatmulKernels
+from cubesim.hardware.stock.vector import VectorKernels
 
 INTEGER_KINDS = ("int8", "int4", "sparse")
 FLOAT_KINDS = ("fp16", "bf16", "fp32", "hf32", "fp8", "hifloat8", "mxfp8", "mxfp4")
@@ -34,15 +38,6 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Support:
-    """The evidence for the `Chip` field named `parameter`."""
-
-    parameter: str
-    evidence: Evidence
-    note: str = ""
-
-
-@dataclass(frozen=True)
 class Chip:
     """A chip. Get one, or a variant of one, from `get_chip`."""
 
@@ -51,6 +46,11 @@ class Chip:
     soc_names: tuple[str, ...]
     cores: int
     fused_multiply_add: bool  # on the vector unit
+    # What the vendor's stock kernels do. These follow from `arch`, so chip files do not list them.
+    matmul: MatmulKernels = field(repr=False)
+    conv: ConvKernels = field(repr=False)
+    vector: VectorKernels = field(repr=False)
+    attention: AttentionKernels = field(repr=False)
     hf32_fraction_bits: int = 23
     conv_hf32_rounding: Rounding = Rounding.EVEN
     matmul_hf32_rounding: Rounding = Rounding.AWAY
@@ -104,8 +104,7 @@ class Chip:
 
     def claim(self, parameter: str) -> Claim:
         """A field's value with its evidence."""
-        support = next(each for each in self.support if each.parameter == parameter)
-        return Claim(parameter, str(getattr(self, parameter)), support.evidence, support.note)
+        return next(each for each in self.support if each.parameter == parameter).claim(self)
 
     def claims(self) -> tuple[Claim, ...]:
         """Every parameter with its evidence."""

@@ -2,8 +2,9 @@
 
 from cubesim.formats.catalog import Rounding
 from cubesim.hardware.accumulation import Aligned, Fused
-from cubesim.hardware.chip import Chip, Support, Unit
-from cubesim.hardware.evidence import Evidence
+from cubesim.hardware.chip import Chip, Unit
+from cubesim.hardware.evidence import Evidence, Support
+from cubesim.hardware.stock import attention, conv, matmul, vector
 
 DOCUMENTED, SOURCE, FITTED, ASSUMED = Evidence.DOCUMENTED, Evidence.SOURCE, Evidence.FITTED, Evidence.ASSUMED
 
@@ -30,6 +31,10 @@ ASCEND_910B = Chip(
     ),
     cores=24,
     fused_multiply_add=False,
+    matmul=matmul.ON_910B,
+    conv=conv.ON_910B,
+    vector=vector.ON_910B,
+    attention=attention.ON_910B,
     hf32_fraction_bits=11,
     fixpipe_shifts=True,
     units=(
@@ -57,6 +62,10 @@ ASCEND_950 = Chip(
     soc_names=("Ascend950", "Ascend950PR", "Ascend950DT", "Ascend910_95"),
     cores=32,
     fused_multiply_add=True,
+    matmul=matmul.ON_950,
+    conv=conv.ON_950,
+    vector=vector.ON_950,
+    attention=attention.ON_950,
     hf32_fraction_bits=10,
     vector_flushes_subnormals=True,
     lerp_rounds_scalar=False,
@@ -91,6 +100,11 @@ ASCEND_910 = Chip(
     soc_names=("Ascend910", "Ascend910A"),
     cores=32,
     fused_multiply_add=False,
+    # Its cube is not modelled: with no units, every cube operator refuses it before these are read.
+    matmul=matmul.ON_910B,
+    conv=conv.ON_910B,
+    attention=attention.ON_910B,
+    vector=vector.ON_910,
     support=(
         Support("fused_multiply_add", ASSUMED, "lerp's source multiplies and adds separately"),
         Support("lerp_rounds_scalar", SOURCE),

@@ -40,3 +40,16 @@ class Claim:
 
     def to_dict(self) -> dict[str, str]:
         return {"subject": self.subject, "value": self.value, "evidence": self.evidence.value, "note": self.note}
+
+
+@dataclass(frozen=True)
+class Support:
+    """The evidence for a record's field named `parameter`."""
+
+    parameter: str
+    evidence: Evidence
+    note: str = ""
+
+    def claim(self, record: object) -> Claim:
+        """The field's value in `record`, with this evidence."""
+        return Claim(self.parameter, str(getattr(record, self.parameter)), self.evidence, self.note)

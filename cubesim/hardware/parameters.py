@@ -7,8 +7,8 @@ import numpy as np
 
 from cubesim.errors import as_integer, invalid
 from cubesim.formats.catalog import FLOAT32, Rounding, get_rounding
-from cubesim.hardware.chip import Chip, Support
-from cubesim.hardware.evidence import Evidence
+from cubesim.hardware.chip import Chip
+from cubesim.hardware.evidence import Evidence, Support
 
 CHOSEN = "chosen by the caller"
 HF32_ROUNDINGS = ("conv_hf32_rounding", "matmul_hf32_rounding", "mmad_hf32_rounding")

@@ -1,6 +1,8 @@
 """The one exception that cubesim raises for input it refuses."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
@@ -26,6 +28,15 @@ class CubeSimError(ValueError):
 def invalid(message: str) -> CubeSimError:
     """The refusal of a dtype, shape or attribute."""
     return CubeSimError(message, Status.PARAM_INVALID)
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Start each refusal with what it concerns, such as a file's name."""
+    try:
+        yield
+    except CubeSimError as error:
+        raise CubeSimError(f"{subject}: {error}", error.status) from None
 
 
 def as_integer(value: Any, name: str, low: int | None = None, high: int | None = None) -> int:

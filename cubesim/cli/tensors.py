@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.errors import CubeSimError, invalid
-from cubesim.files.forms import about
+from cubesim.errors import CubeSimError, about, invalid
 from cubesim.files.interpret import holds_bits_of, interpret
 from cubesim.files.reading import read
 from cubesim.files.stored import MAX_RANK, UNTYPED, Stored, named_dtype

@@ -1,10 +1,8 @@
 """The file forms, and how a path's suffix names one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from cubesim.errors import CubeSimError, invalid
+from cubesim.errors import invalid
 
 SUFFIXES = {
     "raw": (".bin", ".dat", ".raw", ".data", ""),
@@ -29,12 +27,3 @@ def form_of(path: Path, form: str | None) -> str:
             return name
     known = " ".join(suffix for suffixes in SUFFIXES.values() for suffix in suffixes if suffix)
     raise invalid(f"the suffix is none of {known}; give a form, as in form='raw' (FILE:form=raw on the command line)")
-
-
-@contextmanager
-def about(path: Path) -> Iterator[None]:
-    """Start each refusal with the file's name."""
-    try:
-        yield
-    except CubeSimError as error:
-        raise CubeSimError(f"{path}: {error}", error.status) from None

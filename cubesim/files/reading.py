@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.errors import invalid
+from cubesim.errors import about, invalid
 from cubesim.files import archive, atb, dump_text, msprobe, npy, pt, safetensors
-from cubesim.files.forms import about, form_of
+from cubesim.files.forms import form_of
 from cubesim.files.interpret import interpret
 from cubesim.files.stored import UNTYPED, Stored, file_bytes
 

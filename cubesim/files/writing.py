@@ -8,9 +8,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from cubesim.atomic import atomic_write
-from cubesim.errors import invalid
+from cubesim.errors import about, invalid
 from cubesim.files import atb, dump_text, npy, pt, safetensors
-from cubesim.files.forms import about, form_of
+from cubesim.files.forms import form_of
 from cubesim.files.stored import BOOL, layout_name, write_bytes
 from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.nibbles import pack_nibbles

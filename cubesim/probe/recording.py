@@ -13,7 +13,7 @@ from cubesim.errors import CubeSimError, as_integer, invalid
 from cubesim.files.reading import load
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, get_format
 from cubesim.formats.mx import MXArray
-from cubesim.hardware.chipfile import check_header
+from cubesim.json_fields import check_header
 from cubesim.probe import kit, runner
 from cubesim.probe.kinds import KINDS
 from cubesim.probe.sets import Observation, Operand, ProbeSet

@@ -20,8 +20,10 @@ from cubesim.jit.elementwise import elementwise
 from cubesim.ops.conv.forward import by_group
 from cubesim.ops.conv.geometry import Attributes, geometry
 from cubesim.ops.conv.precision import compute_format, order_claims, tie_rule
+from cubesim.ops.conv.variants import IMAGE_AXES, input_gradient_routes, misread_filter, reversed_batch
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import HALVES, WIDE_FLOATS, Cube, get_cube_math_type, launched, narrowing, require_format
+from cubesim.ops.traits import Roles
 from cubesim.ops.vector.instructions import reduce_sum
 
 _WEIGHT_ORDER = Claim("K order of dw", "image, output position", Evidence.ASSUMED, "the 910B is not deterministic here")
@@ -126,10 +128,21 @@ def conv_backward(
             roundings=per_channel.bit_length(), claims=(_BIAS_ORDER,),
         ),
     )  # fmt: skip
+    axes = IMAGE_AXES[shapes.rank]
     calls = Gradients(
-        Call.of_recipe(plans[0], input_cube.recipe, input_gradient),
-        Call.of_recipe(plans[1], weight_cube.recipe, weight_gradient),
-        Call(plans[2], bias_gradient, lambda: _channel_sums(dy, FLOAT64, lambda terms: terms.sum(-1))),
+        Call.of_recipe(plans[0], input_cube.recipe, input_gradient)._replace(
+            roles=Roles(factors=("grad_output", "w"), axes=axes), routes=input_gradient_routes, mistakes=misread_filter
+        ),
+        Call.of_recipe(plans[1], weight_cube.recipe, weight_gradient)._replace(
+            roles=Roles(factors=(windowed, per_window), axes=("filter", *axes)), routes=reversed_batch
+        ),
+        Call(
+            plans[2],
+            bias_gradient,
+            lambda: _channel_sums(dy, FLOAT64, lambda terms: terms.sum(-1)),
+            roles=Roles(summands=("grad_output",), axes=("channel",)),
+            routes=reversed_batch,
+        ),
     )
     if only is not None:
         return getattr(calls, only)
@@ -139,6 +152,7 @@ def conv_backward(
         replace(plans[0], claims=tuple(claims)),
         lambda: Gradients(*(call and call.run() for call in wanted)),
         lambda: Gradients(*(call and call.reference() for call in wanted)),
+        roles=Roles(outputs=Gradients._fields),
     )
 
 

@@ -20,6 +20,7 @@ from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.conv.geometry import Attributes, Geometry, geometry
 from cubesim.ops.conv.precision import beyond_aclnn, check_formats, compute_format, order_claims, tie_rule
+from cubesim.ops.conv.variants import FORWARD_ROLES, forward_routes, misread_filter
 from cubesim.ops.matmul.mmad import Signature, signature
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import HALVES, Cube, CubeMathType, as_start, get_cube_math_type, narrowing, promote
@@ -75,7 +76,8 @@ class PlannedConv:
         correlate(recipe, self.sliding, x, by_group(w, self.shapes.groups), start, out)
 
     def call(self, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Call:
-        return Call.of_recipe(self.plan, self.recipe, lambda recipe: self.compute(recipe, x, w, bias))
+        call = Call.of_recipe(self.plan, self.recipe, lambda recipe: self.compute(recipe, x, w, bias))
+        return call._replace(roles=FORWARD_ROLES[self.shapes.rank], routes=forward_routes, mistakes=misread_filter)
 
 
 def by_group(w: np.ndarray, groups: int) -> np.ndarray:

@@ -21,6 +21,7 @@ from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.conv.forward import PlannedConv, Request, by_group, prepare_convolution
 from cubesim.ops.conv.geometry import Attributes
 from cubesim.ops.conv.precision import beyond_aclnn, compute_format, order_claims, tie_rule
+from cubesim.ops.conv.variants import transposed_routes
 from cubesim.ops.plan import Call, Operator
 from cubesim.ops.precision import HALVES, Cube, CubeMathType, narrowing, promote
 
@@ -41,7 +42,7 @@ class _Transposed(PlannedConv):
             correlate_transposed(recipe, self.sliding, x, by_group(w, self.shapes.groups).swapaxes(1, 2), start, out)
 
     def call(self, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Call:
-        call = super().call(x, w, bias)
+        call = super().call(x, w, bias)._replace(routes=transposed_routes)
         steps = self.after_bias
         if bias is None or steps is None:
             return call

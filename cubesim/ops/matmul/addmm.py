@@ -19,6 +19,8 @@ from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.jit.values import F64, Value
 from cubesim.ops.matmul.dense import matmul
+from cubesim.ops.matmul.mmad import MATRIX_AXES
+from cubesim.ops.matmul.routes import k_orders
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import (
     HALVES,
@@ -30,8 +32,10 @@ from cubesim.ops.precision import (
     promote,
     require_format,
 )
+from cubesim.ops.traits import Roles
 from cubesim.ops.vector.call import as_number
 
+_ROLES = Roles(factors=("a", "b"), addends=("c",), scales=("alpha", "beta"), axes=MATRIX_AXES)
 _EPSILON = 2.0**-23  # alpha and beta count as 0 or 1 within this
 
 _AS_BIAS = "c starts the accumulators, as a bias."
@@ -92,7 +96,7 @@ def addmm(
     if not a.shape[1] or _near(alpha, 0):
         steps = narrowing(FLOAT32, own, chip) + narrowing(own, output, chip)
         plan = Plan("addmm", chip, shape, output, c_steps, steps, roundings=1, notes=(_NO_PRODUCT,))
-        return Call(plan, lambda: scaled(c, beta32, own, output, shape), reference)
+        return Call(plan, lambda: scaled(c, beta32, own, output, shape), reference, roles=_ROLES)
 
     on_910b, same16 = chip.arch == ASCEND_910B.arch, promoted in HALVES
     if (
@@ -103,7 +107,7 @@ def addmm(
         and (format_of(a, "a"), own) != (BFLOAT16, FLOAT16)
     ):
         call = product(output, c)
-        return call._replace(plan=_as_addmm(call.plan, c_steps, _AS_BIAS), reference=reference)
+        return call._replace(plan=_as_addmm(call.plan, c_steps, _AS_BIAS), reference=reference, roles=_ROLES)
 
     written = FLOAT16 if promoted == FLOAT32 and math_type == CubeMathType.USE_FP16 else promoted
     if same16 and (output == FLOAT32 or math_type == CubeMathType.USE_FP32_ADD):
@@ -112,7 +116,9 @@ def addmm(
         call = product(written)
         steps = call.plan.output_steps + narrowing(written, output, chip)
         plan = _as_addmm(call.plan, {}, _NO_C, format=output, output_steps=steps)
-        return Call(plan, lambda: scaled(call.run(), alpha32, written, output, shape), reference)
+        return Call(
+            plan, lambda: scaled(call.run(), alpha32, written, output, shape), reference, None, _ROLES, k_orders
+        )
 
     if same16 and on_910b and math_type in (CubeMathType.KEEP_DTYPE, CubeMathType.USE_HF32):
         written = FLOAT32
@@ -138,7 +144,7 @@ def addmm(
             apply(_sum, vector_unit(chip, working), operands, out[tile], cast_steps)
         return out
 
-    return Call(plan, run, reference)
+    return Call(plan, run, reference, None, _ROLES, k_orders)
 
 
 def _near(value: float, target: float) -> bool:

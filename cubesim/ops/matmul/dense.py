@@ -23,6 +23,7 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F64, Value
 from cubesim.ops.matmul.mmad import (
+    PRODUCT_WITH_BIAS,
     PlannedProduct,
     Shape,
     Signature,
@@ -37,6 +38,7 @@ from cubesim.ops.precision import HALVES, WIDE_FLOATS, Cube, CubeMathType, get_c
 
 MAX_RANK = 6
 
+_VECTOR_ROLES = replace(PRODUCT_WITH_BIAS, axes=())
 _DOT = Claim("order of a dot product", "as on the cube", Evidence.ASSUMED, "two 1-D operands go to the vector unit")
 _MUL = Claim("K = 1", "one vector multiply, without HF32", Evidence.SOURCE)
 
@@ -68,10 +70,13 @@ def matmul(
         None if out_dtype is None else get_format(out_dtype, "out_dtype"),
         as_schedule(schedule),
     )
+    roles = PRODUCT_WITH_BIAS if min(a.ndim, b.ndim) > 1 else _VECTOR_ROLES
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    call = planned.call(a, b, bias)
+    call = planned.call(a, b, bias, roles)
     if planned.plan.kind is None:
-        return call._replace(run=lambda: _outer_product(planned, a, b), accumulators=None)
+        return call._replace(
+            run=lambda: _outer_product(planned, a, b), accumulators=None, roles=replace(roles, determined=True)
+        )
     return call
 
 

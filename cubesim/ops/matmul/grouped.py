@@ -16,7 +16,9 @@ from cubesim.formats.mx import MXArray
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.threads import for_each, thread_count
 from cubesim.ops.matmul.dense import matmul
+from cubesim.ops.matmul.mmad import PRODUCT_WITH_BIAS
 from cubesim.ops.matmul.mx import mx_matmul
+from cubesim.ops.matmul.routes import k_orders
 from cubesim.ops.plan import Call, Operator
 
 # With this many groups for each thread, whole groups are shared out instead of the tiles of each.
@@ -113,6 +115,8 @@ def grouped_matmul(
         lambda: compute(plan.format, lambda call: call.run),
         lambda: compute(FLOAT64, lambda call: call.reference),
         lambda: compute(INT32 if plan.format.is_integer else FLOAT32, lambda call: call.accumulators),
+        PRODUCT_WITH_BIAS,
+        k_orders,
     )
 
 

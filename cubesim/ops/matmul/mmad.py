@@ -18,8 +18,14 @@ from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Window
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
+from cubesim.ops.matmul.routes import k_orders
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import Cube, as_start, start_steps
+from cubesim.ops.traits import Roles
+
+MATRIX_AXES = ("row", "column")
+PRODUCT_WITH_BIAS = Roles(factors=("a", "b"), addends=("bias",), axes=MATRIX_AXES)
+_ROLES = Roles(factors=("a", "b"), addends=("c",), axes=MATRIX_AXES)
 
 Shape = tuple[int, ...]
 # What planning knows of an array.
@@ -38,7 +44,7 @@ def mmad(
     a, b = as_array(a, "a"), as_array(b, "b")
     c = None if c is None else as_array(c, "c")
     planned = _plan(signature(a), signature(b), signature(c), get_chip(chip), bool(hf32), as_schedule(schedule))
-    return planned.call(a, b, c)
+    return planned.call(a, b, c, _ROLES)
 
 
 def signature(x: np.ndarray | None) -> Any:
@@ -99,8 +105,15 @@ class PlannedProduct:
             multiply_regions(recipe, list(regions), a, b, start, out, scales)
         return out if self.matrix_shape is self.plan.shape else out.reshape(self.plan.shape)
 
-    def call(self, a: np.ndarray, b: np.ndarray, c: np.ndarray | None) -> Call:
-        return Call.of_recipe(self.plan, self.recipe, lambda recipe: self.compute(recipe, a, b, c))
+    def call(self, a: np.ndarray, b: np.ndarray, c: np.ndarray | None, roles: Roles = PRODUCT_WITH_BIAS) -> Call:
+        return Call(
+            self.plan,
+            lambda: self.compute(self.recipe, a, b, c),
+            lambda: self.compute(REFERENCE, a, b, c),
+            lambda: self.compute(self.recipe.raw, a, b, c),
+            roles,
+            k_orders,
+        )
 
 
 @lru_cache(maxsize=512)

@@ -22,7 +22,16 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F32, U32, Value
 from cubesim.ops.matmul.dense import check_bias
-from cubesim.ops.matmul.mmad import PlannedProduct, Signature, as_schedule, formats_of, product_shape, signature
+from cubesim.ops.matmul.mmad import (
+    PRODUCT_WITH_BIAS,
+    PlannedProduct,
+    Signature,
+    as_schedule,
+    formats_of,
+    product_shape,
+    signature,
+)
+from cubesim.ops.matmul.routes import k_orders
 from cubesim.ops.plan import Call, Operator
 from cubesim.ops.precision import HALVES, Cube, as_start, require_format
 
@@ -69,7 +78,9 @@ def mx_matmul(
     def reference() -> np.ndarray:
         return planned.compute(REFERENCE, a.elements, b.elements, bias, (_scale_bytes(a), _scale_bytes(b)))
 
-    return Call(planned.plan, lambda: compute(raw=False), reference, lambda: compute(raw=True))
+    return Call(
+        planned.plan, lambda: compute(raw=False), reference, lambda: compute(raw=True), PRODUCT_WITH_BIAS, k_orders
+    )
 
 
 def _check_blocks(x: Any, name: str, axis: int) -> None:

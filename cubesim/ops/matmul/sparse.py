@@ -13,9 +13,12 @@ from cubesim.formats.catalog import INT8
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.hardware.sparsity import SparseWeights, sparse_compress
-from cubesim.ops.matmul.mmad import PlannedProduct, Shape, Signature, check_start, product_shape, signature
+from cubesim.ops.matmul.mmad import MATRIX_AXES, PlannedProduct, Shape, Signature, check_start, product_shape, signature
 from cubesim.ops.plan import Call, Operator
 from cubesim.ops.precision import Cube, require_format
+from cubesim.ops.traits import Roles
+
+_ROLES = Roles(factors=("a", "weights"), addends=("bias",), axes=MATRIX_AXES)
 
 
 @Operator
@@ -45,7 +48,9 @@ def sparse_matmul(
         interleaved = np.stack(terms, axis=-1).reshape(weights.shape[0], -1)
         return _plan(*planning, len(terms)).call(np.repeat(a, len(terms), axis=-1), interleaved.T, bias)
 
-    return Call(_plan(*planning).plan, lambda: dense().run(), lambda: dense().reference(), lambda: dense().run())
+    return Call(
+        _plan(*planning).plan, lambda: dense().run(), lambda: dense().reference(), lambda: dense().run(), _ROLES
+    )
 
 
 @lru_cache(maxsize=512)

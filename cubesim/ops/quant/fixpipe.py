@@ -1,13 +1,12 @@
-"""Fixpipe's modes, and the atomic add on the way to memory."""
+"""Fixpipe's modes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from cubesim.engine.fixpipe import SHIFTED_RANGE, Stages, saturating_add, write_out
-from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
+from cubesim.engine.fixpipe import SHIFTED_RANGE, Stages, write_out
 from cubesim.errors import invalid
 from cubesim.formats.arguments import check_broadcasts_to
 from cubesim.formats.arrays import as_array, format_of
@@ -18,23 +17,23 @@ from cubesim.formats.catalog import (
     FLOAT32,
     HIFLOAT8,
     INT8,
-    INT16,
     INT32,
     UINT8,
     Format,
     Rounding,
     get_format,
 )
-from cubesim.formats.convert import allocate_like, cast, widen
+from cubesim.formats.convert import allocate_like, cast, convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import launched
+from cubesim.ops.quant.atomic import atomic_add as atomic_add
 from cubesim.ops.quant.param import SCALE_FORMAT, are_signed, as_words, pack_quant_param, unpack
+from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import (
-    WORKING_FORMATS,
     as_number,
     in_float64,
     operand_steps,
@@ -73,16 +72,13 @@ MODES = (
     Mode("QF322HIF8_PRE_HYBRID", FLOAT32, HIFLOAT8, any_float=True, rounding=Rounding.HYBRID),
 )
 
-_ATOMIC_FORMATS = (INT8, INT16, INT32, *WORKING_FORMATS)
+_FIXPIPE_ROLES = Roles(summands=("acc",), scales=("scale",), determined=True)
 _SCALE_CLAIMS = (
     Claim("Fixpipe scale", "10 fraction bits, the rest ignored", Evidence.DOCUMENTED),
     Claim("Fixpipe product", "rounded to float32 before the cast", Evidence.GOLDEN, "its true width is unpublished"),
 )
 _CAST = Claim("Fixpipe cast", "one rounding", Evidence.DOCUMENTED)
 _LEAKY = Claim("Fixpipe slope", "a second scale of 10 fraction bits", Evidence.ASSUMED)
-_ATOMIC_ORDER = Claim("atomic add order", "as given", Evidence.ASSUMED, "the device promises none between cores")
-_ATOMIC_FLOAT = Claim("atomic add", "cast first, then add and round", Evidence.RECORDED, "on the 950 with bfloat16")
-_ATOMIC_INTEGER = Claim("atomic add", "saturating", Evidence.ASSUMED)
 
 
 @Operator
@@ -160,39 +156,31 @@ def fixpipe(
             x = np.clip(x + _as_given(offset, stages.offset, 0), format.min_value, format.max_value)
         return x if clip is None else np.minimum(x, _as_limit(clip))
 
-    return Call(plan, run, lambda: in_float64(reference, acc))
+    def unrounded() -> np.ndarray:
+        accumulators = cast(acc, source) if steps["acc"] else acc
+        return write_out(accumulators, stages, relu, (), allocate_like(acc, FLOAT32))
+
+    def rounded_once() -> np.ndarray:
+        return convert(widen(acc) * stages.scale, *casts, to=format)
+
+    def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+        if chosen.scaled and casts and not relu and clip is None and stages.shift is None:
+            yield Route("the product not rounded to float32", run=rounded_once)
+
+    has_accumulators = bool(casts) and clip is None
+    accumulators = unrounded if has_accumulators else None
+    return Call(plan, run, lambda: in_float64(reference, acc), accumulators, _FIXPIPE_ROLES, routes, _fixpipe_mistakes)
 
 
-@Operator
-def atomic_add(memory: Any, *addends: Any, chip: ChipLike = "910b") -> Call:
-    """What `memory` holds after the addends are added to it in turn, as a new array.
-
-    Each addend is cast to memory's dtype first, and each sum is rounded to it. Integers saturate.
-    """
-    memory, chip = as_array(memory, "memory"), vector_chip(chip)
-    format = launched(format_of(memory, "memory"))
-    if format not in _ATOMIC_FORMATS:
-        raise invalid(f"memory is {format}; atomic add takes {', '.join(map(str, _ATOMIC_FORMATS))}")
-    parts = [as_array(x, f"addend {i}") for i, x in enumerate(addends)]
-    for i, part in enumerate(parts):
-        check_broadcasts_to(part.shape, f"addend {i}", memory.shape)
-        if not format_of(part, f"addend {i}").is_integer and format.is_integer:
-            raise invalid(f"addend {i} is {part.dtype}, but memory is {format}; quantise it with fixpipe first")
-    claims = (_ATOMIC_INTEGER if format.is_integer else _ATOMIC_FLOAT, _ATOMIC_ORDER)
-    steps = {"memory": operand_steps(memory, "memory", format)}
-    plan = Plan("atomic_add", chip, memory.shape, format, steps, roundings=2 * len(parts), claims=claims)
-
-    def run() -> np.ndarray:
-        total = cast(memory, format)
-        for part in parts:
-            addend = cast(part, format, saturate=format.is_integer or chip.saturate)
-            if format.is_integer:
-                saturating_add(total, addend, total)
-            else:
-                apply(VectorUnit.add, vector_unit(chip, format), [total, addend], total)
-        return total
-
-    return Call(plan, run, lambda: in_float64(lambda first, *rest: reduce(np.add, rest, first.copy()), memory, *parts))
+def _fixpipe_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+    if arguments["relu"] or arguments["negative_slope"]:
+        yield Mistake("missing_activation", "The ReLU was not applied", {"relu": False, "negative_slope": 0.0})
+    if arguments["offset"] is not None:
+        yield Mistake("wrong_offset", "The offset is missing", {"offset": np.zeros(())})
+        negated = -widen(as_array(arguments["offset"], "offset"))
+        yield Mistake("wrong_offset", "The offset was subtracted instead of added", {"offset": negated})
+    if arguments["scale"] is not None and (scale := as_array(arguments["scale"], "scale")).size > 1:
+        yield Mistake("misplaced_scale", "Every column took the first scale", {"scale": scale.flat[0]})
 
 
 def _modes(source: Format, target: Format | None, name: Any, scaled: bool, chip: Chip) -> list[Mode]:

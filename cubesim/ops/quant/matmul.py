@@ -33,7 +33,7 @@ from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.plan import Call, Operator
 from cubesim.ops.precision import narrowing
 from cubesim.ops.quant.fixpipe import fixpipe
-from cubesim.ops.quant.operands import NOTHING, Operands, Scales, as_scales, or_one, with_vector_claims
+from cubesim.ops.quant.operands import NOTHING, ROLES, Operands, Scales, as_scales, or_one, with_vector_claims
 from cubesim.ops.quant.weights import scale_weights
 from cubesim.ops.vector.call import (
     float_format,
@@ -177,7 +177,7 @@ def _scale_results(operands: Operands, format: Format | None, in_fixpipe: bool) 
         return total if bias is None else total + widen(bias)
 
     accumulators = None if in_fixpipe else partial(run, FLOAT32 if on_vector else format)
-    return Call(plan, partial(run, format), lambda: in_float64(reference), accumulators)
+    return Call(plan, partial(run, format), lambda: in_float64(reference), accumulators, ROLES)
 
 
 def _dequantise(unit: VectorUnit, acc: Value, b_scale: Value, a_scale: Value, bias: Value) -> Value:

@@ -10,9 +10,12 @@ from cubesim.formats.arguments import check_broadcasts_to
 from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.tiles import ALL, Tile, part
 from cubesim.hardware.evidence import Claim, Evidence
+from cubesim.ops.matmul.mmad import MATRIX_AXES
 from cubesim.ops.plan import Plan
+from cubesim.ops.traits import Roles
 from cubesim.ops.vector.call import as_number, vector_claims
 
+ROLES = Roles(factors=("a", "b"), addends=("bias",), scales=("a_scale", "b_scale"), axes=MATRIX_AXES)
 # Absent terms, which change no bit: -0 is the addend that leaves the sign of a zero alone.
 ONE, NOTHING = np.array(1, np.float32), np.array(-0.0, np.float32)
 _ORDER = Claim("dequantisation", "each step rounded, in the order of the CATLASS kernels", Evidence.SOURCE)

@@ -17,7 +17,7 @@ from cubesim.jit.values import Value
 from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.plan import Call
 from cubesim.ops.precision import Steps, narrowing
-from cubesim.ops.quant.operands import NOTHING, ONE, Operands, with_vector_claims
+from cubesim.ops.quant.operands import NOTHING, ONE, ROLES, Operands, with_vector_claims
 from cubesim.ops.vector.call import allocate_for, float_format, in_float64, operand_steps
 
 
@@ -61,6 +61,7 @@ def scale_weights(operands: Operands, format: Format | None) -> Call:
         lambda: products(format, plan.output_steps),
         lambda: in_float64(reference, operands.a),
         lambda: products(FLOAT32, ()),
+        ROLES,
     )
 
 

@@ -32,6 +32,12 @@ class Invocation:
     def plan(self) -> Plan:
         return self.call.plan
 
+    @cached_property
+    def with_defaults(self) -> dict[str, Any]:
+        """Every argument by name, given or not."""
+        parameters = self.operator.__signature__.parameters.values()
+        return {each.name: each.default for each in parameters if each.default is not each.empty} | dict(self.arguments)
+
     def takes(self, parameter: str) -> bool:
         return parameter in self.operator.__signature__.parameters
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from cubesim.formats.catalog import FLOAT32, Format
+
 if TYPE_CHECKING:
     from cubesim.ops.plan import Plan
 
@@ -24,6 +26,10 @@ class Roles:
     axes: tuple[str, ...] = ()  # the names of the output's last axes: ("batch", "head", "query", "channel")
     determined: bool = False  # the device has no freedom: any other bit is a bug
     approximate: int = 0  # exp, ln, sqrt and divide on the way to one output, each of which may be an ULP off
+    working: Format = FLOAT32  # the format that they are computed in, and whose ULP that is
+    selector: str | None = None  # the parameter that takes one of `outputs`, and makes it the only result
+    layouts: tuple[str, ...] = ()  # for each factor: "matrix" (the default), "image" or "filter"
+    image_rank: int = 0  # the spatial axes of a convolution's output, which follow its channels
 
 
 class Route(NamedTuple):
@@ -32,6 +38,8 @@ class Route(NamedTuple):
     name: str
     changes: Arguments = UNCHANGED  # the same operator with these arguments changed
     run: Callable[[], Any] | None = None  # or a result that no arguments give
+    # Where its values differ, they do so by convention and not by rounding: either is right, and nothing between.
+    convention: bool = False
 
 
 class Mistake(NamedTuple):

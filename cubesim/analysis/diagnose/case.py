@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.subject import Outcome
 from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
 from cubesim.formats.convert import cast, convert
@@ -19,16 +20,6 @@ from cubesim.ops.plan import Call
 LERP_OPERANDS = ("start", "end", "weight")
 _FACTORS = (("a", "b"), ("a", "weights"), ("x", "w"))
 _ADDENDS = ("bias", "c")
-
-
-class Outcome(NamedTuple):
-    """A simulated `output`, which is `centre` after the roundings `steps`. A scalar has one axis here."""
-
-    output: np.ndarray
-    centre: np.ndarray
-    steps: tuple[Conversion, ...]
-    # Where the elements have moved, this takes any array of the output's shape the same way.
-    move: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 @dataclass(frozen=True)

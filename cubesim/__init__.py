@@ -16,6 +16,7 @@ from cubesim.hardware.lookup import get_chip
 from cubesim.hardware.sparsity import SparseWeights, sparse_compress
 from cubesim.ops.attention.flash import attention
 from cubesim.ops.attention.mla import mla
+from cubesim.ops.compose import operator
 from cubesim.ops.conv.backward import conv_backward
 from cubesim.ops.conv.forward import conv1d, conv2d, conv3d
 from cubesim.ops.conv.transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
@@ -67,7 +68,7 @@ __all__ = [  # noqa: RUF022
     "get_chip", "save_chip", "Chip", "Evidence", "Fused", "Aligned", "TwoStep", "Window", "Exact",
     "mmad", "matmul", "addmm", "grouped_matmul", "mx_matmul", "sparse_matmul", "quant_matmul",
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "conv_backward",
-    "lerp", "attention", "mla", "fixpipe", "pack_quant_param", "atomic_add", "CubeMathType", "Plan",
+    "lerp", "attention", "mla", "fixpipe", "pack_quant_param", "atomic_add", "CubeMathType", "Plan", "operator",
     "predict", "survey", "Report", "compare", "Verdict", "diagnose", "Diagnosis", "Cause", "load", "save",
     "sweep", "load_sweep", "Case", "Uniform", "Normal", "Constant", "Acceptance", "Apply", "make_probes", "fit_probes",
     "layouts", "reference", "schedules", "vector", "CubeSimError", "Status", "__version__",

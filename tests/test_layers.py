@@ -9,6 +9,7 @@ import cubesim
 
 LAYERS = [
     {"errors", "atomic", "version"},
+    {"json_fields"},
     {"jit"},
     {"formats"},
     {"hardware"},

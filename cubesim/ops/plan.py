@@ -1,10 +1,12 @@
 """Plan, then run: what every operator has in common."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import update_wrapper
-from typing import Any, Generic, NamedTuple, ParamSpec
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeAlias
 
 from cubesim.engine.arithmetic import REFERENCE, Recipe
 from cubesim.formats.arrays import tensors_in_tensors_out
@@ -13,12 +15,28 @@ from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Accumulation
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim
-from cubesim.ops.traits import Mistakes, Roles, Routes, nothing
+from cubesim.ops.traits import Arguments, Mistakes, Roles, Routes, nothing
+
+if TYPE_CHECKING:
+    from cubesim.ops.compose.tape import Tape
 
 P = ParamSpec("P")
 
 # Every operator of this package, by name.
 OPERATORS: dict[str, "Operator[...]"] = {}
+
+Handler: TypeAlias = Callable[["Operator[...]", tuple[Any, ...], dict[str, Any]], Any]
+_HANDLER: ContextVar[Handler | None] = ContextVar("handler", default=None)
+
+
+@contextmanager
+def intercepting(handler: Handler | None) -> Iterator[None]:
+    """Hand this thread's operator calls to `handler(operator, args, kwargs)`, but not those that it makes itself."""
+    token = _HANDLER.set(handler)
+    try:
+        yield
+    finally:
+        _HANDLER.reset(token)
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,9 @@ class Call(NamedTuple):
     # Both take the plan and the call's arguments by name, defaults included.
     routes: Routes = nothing
     mistakes: Mistakes = nothing
+    # The operator and its arguments by name, if this call is only another way into that one.
+    delegate: "tuple[Operator[...], Arguments] | None" = None
+    tape: "Tape | None" = None  # the steps of a composition
 
     @classmethod
     def of_recipe(cls, plan: Plan, recipe: Recipe, compute: Callable[[Recipe], Any]) -> "Call":
@@ -65,6 +86,8 @@ class Operator(Generic[P]):
     """Decorates a function that checks its arguments and returns a `Call`, so that calling it gives the result."""
 
     __name__: str
+    # For an operator of quantised operands: its reference where those, and their scales, are unrounded float64.
+    unquantized: Callable[..., Any] | None = None
 
     def __init__(self, prepare: Callable[P, Call]) -> None:
         update_wrapper(self, prepare)
@@ -76,7 +99,11 @@ class Operator(Generic[P]):
             OPERATORS[self.__name__] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return self._run(*args, **kwargs)
+        handler = _HANDLER.get()
+        if handler is None:
+            return self._run(*args, **kwargs)
+        with intercepting(None):
+            return handler(self, args, kwargs)
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """What the same call would do, without computing anything."""
@@ -86,7 +113,8 @@ class Operator(Generic[P]):
         """The same call in float64, on the operands as given. Hardware choices do not change it."""
         if "chip" not in kwargs and any("float8" in str(getattr(x, "dtype", "")) for x in (*args, *kwargs.values())):
             kwargs["chip"] = "950"  # the chip that accepts these operands
-        return self._reference(*args, **kwargs)
+        with intercepting(None):
+            return self._reference(*args, **kwargs)
 
     def __reduce__(self) -> str:
         return self.__name__

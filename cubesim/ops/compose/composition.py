@@ -1,0 +1,232 @@
+"""`cubesim.operator`."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, update_wrapper
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubesim.errors import invalid
+from cubesim.formats.arguments import shape_text
+from cubesim.formats.arrays import as_array, format_of, is_tensor, tensors_in_tensors_out, to_tensor
+from cubesim.formats.convert import widen
+from cubesim.formats.mx import MXArray
+from cubesim.hardware.lookup import get_chip
+from cubesim.ops.compose import variants
+from cubesim.ops.compose.replay import Float64Replay, Replay, widened
+from cubesim.ops.compose.tape import Tape, leaves, mapped
+from cubesim.ops.compose.traced import Recorder, with_traced_buffers
+from cubesim.ops.plan import Call, Handler, Operator, Plan, intercepting
+from cubesim.ops.traits import Roles
+
+Function = Callable[..., Any]
+
+
+def operator(function: Function | None = None, *, reference: Function | None = None) -> Any:
+    """Make a function of cubesim operators and NumPy indexing an operator, for `predict`, `diagnose` and sweeps.
+
+    Its float64 reference is derived from its steps, unless `reference` is given. That takes the same arguments, with
+    float arrays widened to float64, and then the function may compute in any way, as a numba or Triton kernel does.
+    """
+    if function is None:
+        return partial(operator, reference=reference)
+    return Composition(function.function if isinstance(function, Composition) else function, reference)
+
+
+def as_operator(op: Any, *arguments: Any) -> Operator[...]:
+    """An operator, or an undecorated function as one, to be run on arrays that stand for these arguments."""
+    if isinstance(op, Composition) and op.given_reference and any(map(is_tensor, arguments)):
+        return Composition(op.function, op.given_reference, tensors=True)
+    return op if isinstance(op, Operator) else Composition(op)
+
+
+class _Run(NamedTuple):
+    output: Any
+    steps: list[tuple[Plan, Roles]]
+    tape: Tape | None
+
+
+class Composition(Operator[...]):
+    def __init__(self, function: Function, reference: Function | None = None, tensors: bool = False) -> None:
+        if not callable(function) or isinstance(function, type | np.ufunc):
+            raise invalid(f"op must be an operator, such as cubesim.matmul, or a function of them; got {function!r}")
+        if reference is not None and not callable(reference):
+            raise invalid(f"reference must be a function, got {type(reference).__name__}")
+        self.__name__ = type(function).__name__
+        update_wrapper(self, function, updated=())
+        self.function, self.given_reference, self._tensors = function, reference, tensors
+        self._adds_chip = not _takes(function, "chip")
+        self.__signature__ = _with_chip(inspect.signature(function))
+        self.prepare = self._prepare
+        self._reference = tensors_in_tensors_out(lambda *args, **kwargs: self._prepare(*args, **kwargs).reference())
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if not self._adds_chip or kwargs.get("chip") is None:
+            return self.function(*args, **self._own(kwargs))
+        return self._with_steps(self.function, args, kwargs, lambda step, args, kwargs: step(*args, **kwargs))
+
+    def _own(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in kwargs.items() if name != "chip"} if self._adds_chip else kwargs
+
+    def _with_steps(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], handler: Handler) -> Any:
+        """If the function has no `chip` parameter, a given chip is that of every step."""
+        chip = kwargs.get("chip") if self._adds_chip else None
+
+        def on_step(step: Operator[...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if chip is not None and "chip" in step.__signature__.parameters:
+                kwargs = {**kwargs, "chip": chip}
+            if isinstance(step, Composition) and step.given_reference is None:
+                return step._with_steps(step.function, args, kwargs, on_step)
+            return handler(step, args, kwargs)
+
+        with intercepting(on_step):
+            return function(*args, **self._own(kwargs))
+
+    def _prepare(self, *args: Any, **kwargs: Any) -> Call:
+        """A function's shapes are known only by running it, so this does."""
+        if self.given_reference and not self._tensors and any(map(is_tensor, (*args, *kwargs.values()))):
+            return as_operator(self, *args, *kwargs.values()).prepare(*args, **kwargs)
+        args, kwargs = mapped(_as_array, (args, kwargs))
+        run = self._follow(args, kwargs)
+        outputs = _named_outputs(run.output, self.__name__)
+        plan, unused = _plan(self.__name__, run.steps, next(iter(outputs.values())), kwargs.get("chip")), [run.output]
+
+        def rerun() -> Any:
+            if unused:
+                return unused.pop()
+            return _owned(Replay(tape).run()) if tape else self._run_whole(args, kwargs).output
+
+        def reference() -> Any:
+            if self.given_reference is None and tape is not None:
+                return _owned(Float64Replay(tape).run())
+            return self._call_reference(args, kwargs, shapes)
+
+        tape, shapes = run.tape, [each.shape for each in outputs.values()]
+        roles = Roles(
+            outputs=tuple(outputs) if isinstance(run.output, tuple) else (),
+            approximate=min(sum(roles.approximate for _, roles in run.steps), variants.MOST_APPROXIMATIONS),
+        )
+        if tape is None:
+            return Call(plan, rerun, reference, roles=roles)
+        routes, mistakes = partial(variants.routes, tape), partial(variants.mistakes, tape)
+        return Call(plan, rerun, reference, roles=roles, routes=routes, mistakes=mistakes, tape=tape)
+
+    def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
+        if self.given_reference is None:
+            return self._run_traced(args, kwargs)
+        try:
+            run = self._run_traced(args, kwargs)
+            Float64Replay(run.tape or Tape()).run()
+        except Exception:  # a fault of the function's own is raised again below
+            return self._run_whole(args, kwargs)
+        return run
+
+    def _run_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
+        recorder = Recorder()
+        function = with_traced_buffers(self.function, recorder)
+        result = self._with_steps(function, *mapped(recorder.input, (args, kwargs)), recorder.step)
+        output = _owned(recorder.finish(result))
+        steps = [(entry.plan, entry.roles) for entry in recorder.tape.entries if entry.plan and entry.roles]
+        if not steps or not recorder.tape.follows_result:
+            raise invalid(
+                f"{self.__name__} is not made of cubesim operators, so its float64 reference cannot be derived. "
+                "Give it: cubesim.operator(function, reference=...)"
+            )
+        return _Run(output, steps, recorder.tape)
+
+    def _run_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
+        steps: list[tuple[Plan, Roles]] = []
+
+        def note(step: Operator[...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            call = step.prepare(*args, **kwargs)
+            steps.append((call.plan, call.roles))
+            return tensors_in_tensors_out(lambda *_, **__: call.run())(*args, **kwargs)
+
+        output = self._with_steps(self.function, *mapped(self._for_function, (args, kwargs)), note)
+        return _Run(_owned(mapped(_as_array, output)), steps, None)
+
+    def _for_function(self, x: Any) -> Any:
+        """A copy, since kernels write where they like."""
+        if not isinstance(x, np.ndarray):
+            return x
+        return to_tensor(x.copy("K")) if self._tensors else x.copy("K")
+
+    def _call_reference(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: list[tuple[int, ...]]) -> Any:
+        function: Any = self.given_reference
+        kwargs = {name: x for name, x in kwargs.items() if name != "chip" or _takes(function, "chip")}
+        args, kwargs = mapped(lambda x: self._for_function(widened(x)), (args, kwargs))
+        with intercepting(None):
+            result = _owned(mapped(_as_array, function(*args, **kwargs)))
+        found = [each.shape for each in _named_outputs(result, "the reference").values()]
+        if found != shapes:
+            texts = (", ".join(map(shape_text, each)) for each in (found, shapes))
+            raise invalid("the reference gives shape {}, but the function gives {}".format(*texts))
+        return mapped(lambda x: widen(x) if isinstance(x, np.ndarray) else x, result)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else Composition(self.function.__get__(instance), self.given_reference)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", self.__name__)
+        if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Composition, (self.function, self.given_reference, self._tensors)
+
+
+def _takes(function: Function, name: str) -> bool:
+    return name in inspect.signature(function).parameters
+
+
+def _with_chip(signature: inspect.Signature) -> inspect.Signature:
+    parameters = dict(signature.parameters)
+    parameters.setdefault("chip", inspect.Parameter("chip", inspect.Parameter.KEYWORD_ONLY, default=None))
+    return inspect.Signature(sorted(parameters.values(), key=lambda each: each.kind))
+
+
+def _as_array(x: Any) -> Any:
+    return as_array(x, "a tensor") if is_tensor(x) else x
+
+
+def _owned(result: Any) -> Any:
+    """Arrays that nothing else can change, in a tuple if there are several."""
+    if isinstance(result, list):
+        result = tuple(result)
+    return mapped(_owned_array, result)
+
+
+def _owned_array(x: Any) -> Any:
+    if isinstance(x, np.generic | float) or (isinstance(x, np.ndarray) and not x.flags.writeable):
+        return np.array(x)
+    return x
+
+
+def _named_outputs(result: Any, source: str) -> dict[str, Any]:
+    parts = result if isinstance(result, tuple) else (result,)
+    names = getattr(result, "_fields", [f"output {index}" for index in range(len(parts))])
+    outputs = {name: part for name, part in zip(names, parts, strict=True) if part is not None}
+    if not outputs or not all(isinstance(part, np.ndarray | MXArray) for part in outputs.values()):
+        got = ", ".join(type(part).__name__ for part in leaves(result))
+        raise invalid(f"{source} must return an array or a tuple of arrays, got {got or 'nothing'}")
+    return outputs
+
+
+def _plan(name: str, steps: list[tuple[Plan, Roles]], output: Any, chip: Any) -> Plan:
+    """That of the step with the longest sum, which sets the standards' tolerances, with every step's evidence."""
+    format = output.format if isinstance(output, MXArray) else format_of(output, "the output")
+    plans = [plan for plan, _ in steps]
+    if not plans:
+        return Plan(name, get_chip(chip or "910b"), output.shape, format)
+    return replace(
+        max(plans, key=lambda plan: (plan.kind is not None, plan.depth)),
+        operator=name,
+        shape=output.shape,
+        format=format,
+        operand_steps={},
+        output_steps=plans[-1].output_steps if plans[-1].format == format else (),
+        roundings=max(plan.roundings for plan in plans) + len({plan.operator for plan in plans}),
+        claims=tuple(dict.fromkeys(claim for plan in plans for claim in plan.claims)),
+        notes=tuple(dict.fromkeys(note for plan in plans for note in plan.notes)),
+    )

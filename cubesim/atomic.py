@@ -19,7 +19,10 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     try:
         with scratch.open("xb") as stream:
             yield stream
-        if target.exists():
+            if replacing := target.exists():  # some file systems report a full disk only now
+                stream.flush()
+                os.fsync(stream.fileno())
+        if replacing:
             shutil.copymode(target, scratch)
         scratch.replace(target)
     except OSError as error:

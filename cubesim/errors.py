@@ -39,6 +39,12 @@ def about(subject: object) -> Iterator[None]:
         raise CubeSimError(f"{subject}: {error}", error.status) from None
 
 
+def check_not_lfs_pointer(head: bytes) -> None:
+    """Refuse the stub that a clone without Git LFS has in place of a large file."""
+    if head.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise CubeSimError("it is a Git LFS pointer, not the data; fetch that with 'git lfs pull'")
+
+
 def as_integer(value: Any, name: str, low: int | None = None, high: int | None = None) -> int:
     """`value` as an int within the inclusive bounds."""
     if value is None:

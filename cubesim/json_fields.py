@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from cubesim.errors import invalid
+from cubesim.errors import check_not_lfs_pointer, invalid
 
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "an integer", bool: "true or false"}
 _REQUIRED: Any = object()
@@ -12,6 +12,7 @@ _SHOWN_CHARACTERS = 40
 
 
 def parse_json(content: bytes) -> Any:
+    check_not_lfs_pointer(content)
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:

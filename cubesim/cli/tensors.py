@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,8 @@ import numpy as np
 
 from cubesim.errors import CubeSimError, about, invalid
 from cubesim.files.interpret import holds_bits_of, interpret
-from cubesim.files.reading import read
+from cubesim.files.printed import Printed
+from cubesim.files.reading import read, warnings_about, with_digits
 from cubesim.files.stored import MAX_RANK, UNTYPED, Stored, named_dtype
 from cubesim.formats.arrays import allocate
 from cubesim.formats.catalog import FLOAT32, INT8, Format, get_format
@@ -22,7 +22,7 @@ from cubesim.hardware.layouts import get_layout
 
 TENSOR_HELP = """\
 A tensor is a shape such as 8x64x56x56 or 64x64:fp16, for seeded random data,
-or a file (.bin, .npy, .npz, .safetensors, .pt, DumpTensor .txt, dump.json).
+or a file (.bin, .npy, .npz, .safetensors, .pt, .txt, .csv, dump.json).
 Add to a file what it does not say itself: :DTYPE, :SHAPE, :LAYOUT or :KEY,
 as in out.bin:fp16:128x64:zN or model.safetensors:fc.weight. A layout's block
 length, if not 32 bytes, is written :c0=16."""
@@ -54,6 +54,15 @@ def read_tensor(
     seed: int | Sequence[int] = 0,
 ) -> np.ndarray:
     """The array that a tensor argument names. The keywords fill in what neither `text` nor its file says."""
+    return np.asarray(_read(text, dtype, shape, seed, judged=False))
+
+
+def read_result(text: str, *, dtype: Any = None, shape: Sequence[int] | None = None) -> np.ndarray | Printed:
+    """The same for a result to be judged, which keeps the digits that a text gave."""
+    return _read(text, dtype, shape, 0, judged=True)
+
+
+def _read(text: str, dtype: Any, shape: Any, seed: int | Sequence[int], judged: bool) -> np.ndarray | Printed:
     first, words = _split(text)
     if is_random(text):
         if len(words) > 1:
@@ -63,18 +72,19 @@ def read_tensor(
     if not os.path.exists(first):
         raise invalid(f"{first!r} is neither a file nor a shape such as 8x64x56x56")
     path = Path(first)
-    with about(path), warnings.catch_warnings(record=True, action="always") as notes:
+    with about(path):
         fields = _fields(words)
-        stored = read(path, fields.pop("key", None), fields.pop("form", None))
+        stored = read(path, fields.pop("key", None), fields.pop("form", None), fields.get("dtype", dtype))
         try:
             x = interpret(stored, **(_fallbacks(stored, dtype, shape, fields.get("layout")) | fields))
         except CubeSimError as error:
             if words or stored.data.dtype != UNTYPED:
                 raise
             raise invalid(f"{error} (describe it after its name, as in {path.name}:DTYPE:SHAPE:LAYOUT)") from None
-    for note in notes or ():
-        print("cubesim: warning:", note.message, file=sys.stderr)
-    return x
+    printed = with_digits(x, stored)
+    for note in warnings_about(x if judged else printed, stored):
+        print(f"cubesim: warning: {path}: {note}", file=sys.stderr)
+    return printed
 
 
 def _split(text: str) -> tuple[str, list[str]]:

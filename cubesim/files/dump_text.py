@@ -1,132 +1,124 @@
-"""What a kernel's DumpTensor prints: a header line and a bracketed list, anywhere in a log."""
+"""What a kernel's DumpTensor prints: a header line and a list of values, anywhere in a log."""
 
+import math
 import re
-import warnings
 from collections import defaultdict
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from cubesim.errors import invalid
-from cubesim.files.stored import (
-    BOOL,
-    MAX_RANK,
-    Stored,
-    choose,
-    damaged,
-    dtype_name,
-    header_shape,
-    named_dtype,
-)
-from cubesim.formats.catalog import INT64, UINT8, UINT64, Format, get_format
-from cubesim.formats.convert import cast, widen
+from cubesim.files.number_text import Numbers
+from cubesim.files.printed import Digits
+from cubesim.files.source import Source
+from cubesim.files.stored import BOOL, MAX_RANK, Stored, choose, damaged, dtype_name, header_shape, named_dtype
+from cubesim.files.table_text import read_table
+from cubesim.formats.blocks import blocks
+from cubesim.formats.catalog import get_format
+from cubesim.formats.convert import widen
+
+DEVICE_DIGITS = Digits(decimals=6)
 
 _HEADER = re.compile(
     rb"DumpTensor: *desc=(?P<desc>-?\d{1,20}), *addr=\w+, *data_type=(?P<dtype>\w{1,40}), *position=\w+"
     rb"(?:, *dump_size=(?P<size>\d{1,18}))?[^\r\n]*\s*(?P<reshaped>shape is \[[^\r\n]*\s*)?"
 )
-_TOKEN = re.compile(rb"[\s,]*+(?:(\[)|(\])|([^\s,\[\]]{1,400}+))")
-_INTEGER = re.compile(rb"[-+]?\d+")
-_FLOAT = re.compile(rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|nan)", re.IGNORECASE)
-_SIX_DECIMALS = re.compile(rb"-?(?:\d+\.\d{6}|inf|nan|)")
-_MISSING = b"-"
-_FINEST_EXACT_STEP = 2.0**-19  # the smallest power of two that six decimals always tell apart
+_BRACKET = re.compile(rb"[\[\]]")
+_BARE_LIST = re.compile(rb"(?:[-+\d]|inf|nan)[^\r\n]*", re.IGNORECASE)
+_NOT_SIX_DECIMALS = re.compile(rb"\.(?!\d{6}(?![\de]))")
+_ELLIPSIS = b"..."
+_WRITTEN_AT_ONCE = 1 << 16
 
 
-def read_dump_text(path: Path, data: np.ndarray, key: str | None) -> Stored:
+def read_text(source: Source) -> Stored:
+    """A log with DumpTensor lines, or else a table of numbers."""
+    text = source.content()
     repeats = defaultdict(list)
-    for header in _HEADER.finditer(data.data):
+    for header in _HEADER.finditer(text):
         repeats[header["desc"].decode()].append(header)
     if not repeats:
-        raise invalid(
-            "it has no 'DumpTensor: desc=...' line in ASCII or UTF-8; for a kernel dump, load the .bin instead"
-        )
+        if source.key is not None:
+            raise invalid(f"{source.key!r} was taken for a key, but it has no 'DumpTensor: desc=...' line")
+        return read_table(text, source.dtype)
     headers = {
         desc if len(found) == 1 else f"{desc}.{i}": header
         for desc, found in repeats.items()
         for i, header in enumerate(found)
     }
-    header = headers[choose(headers, key)]
-    words, shape = _nested_list(data, header.end())
-    if header["size"] and not header["reshaped"] and len(words) < int(header["size"]):
-        raise damaged(f"dump_size is {int(header['size'])}, but the list has {len(words)} values")
-    dtype = named_dtype(header["dtype"].decode().lower().removeprefix("dt_").removesuffix("_t"), "data_type")
-    format = UINT8 if dtype == BOOL else get_format(dtype)
-    if not format.is_integer:
-        return Stored(_floats(words, format, path).reshape(shape))
-    count = len(words)
-    while words and words[-1] == _MISSING:
-        words.pop()
-    x = _integers(words, format).reshape(shape if len(words) == count else -1)
-    return Stored(x != 0 if dtype == BOOL else x)
+    return _tensor_after(headers[choose(headers, source.key)], text)
 
 
 def write_dump_text(stream: BinaryIO, x: np.ndarray) -> None:
     """In the device's syntax, but with as many digits as restore every value."""
     if x.ndim == 0 or 0 in x.shape[:-1]:
         raise invalid(f"DumpTensor text cannot express shape {x.shape}")
-    values = x.astype(np.int64 if x.dtype.kind != "u" else np.uint64) if _is_whole(x) else widen(x)
-    header = f"DumpTensor: desc=0, addr=0, data_type={dtype_name(x.dtype)}, position=GM, dump_size={x.size}"
-    rows = str(values.tolist()).replace("], ", "],\n")
-    stream.write(f"{header}\n{rows}\n".encode())
+    header = f"DumpTensor: desc=0, addr=0, data_type={dtype_name(x.dtype)}, position=GM, dump_size={x.size}\n"
+    stream.write(header.encode())
+    _write_list(stream, x)
+    stream.write(b"\n")
 
 
-def _is_whole(x: np.ndarray) -> bool:
-    return x.dtype == BOOL or get_format(x.dtype).is_integer
+def _write_list(stream: BinaryIO, x: np.ndarray) -> None:
+    stream.write(b"[")
+    for items in blocks(len(x), max(_WRITTEN_AT_ONCE // max(math.prod(x.shape[1:]), 1), 1)):
+        if items.start:
+            stream.write(b", " if x.ndim == 1 else b",\n")
+        if x[items].size > _WRITTEN_AT_ONCE:
+            _write_list(stream, x[items.start])
+        else:
+            stream.write(str(_plain(x[items]).tolist())[1:-1].replace("], ", "],\n").encode())
+    stream.write(b"]")
 
 
-def _nested_list(data: np.ndarray, position: int) -> tuple[list[bytes], tuple[int, ...]]:
-    """The words of the list that starts at `position`, and its shape."""
-    text = data.data
-    if text[position : position + 1] != b"[":
-        raise damaged("no bracketed list follows the DumpTensor line")
-    words: list[bytes] = []
+def _plain(x: np.ndarray) -> np.ndarray:
+    if x.dtype == BOOL or get_format(x.dtype).is_integer:
+        return x.astype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    return widen(x)
+
+
+def _tensor_after(header: re.Match[bytes], text: bytes) -> Stored:
+    dtype = named_dtype(header["dtype"].decode().lower().removeprefix("dt_").removesuffix("_t"), "data_type")
+    start, note = header.end(), ""
+    if text.startswith(b"[", start):
+        numbers, shape = _nested_list(text, start)
+    elif line := _BARE_LIST.match(text, start):  # how CANN 9.3 prints a tensor of over 32 KiB
+        cut = text.rfind(_ELLIPSIS, max(start, line.end() - 8), line.end())
+        numbers = Numbers(text, start, line.end() if cut < 0 else cut)
+        shape = (numbers.size(),)
+        if cut >= 0:
+            note = f"the device printed only the first {shape[0]:,} values; dump to a .bin file for all of them"
+    else:
+        raise damaged("no list of values follows the DumpTensor line")
+    size = math.prod(shape)
+    x = numbers.parse(dtype, size)
+    if header["size"] and not header["reshaped"] and not note and size < int(header["size"]):
+        raise damaged(f"dump_size is {int(header['size'])}, but the list has {size} values")
+    from_device = text.find(b".", numbers.start, numbers.stop) >= 0 and not _NOT_SIX_DECIMALS.search(*numbers)
+    return Stored(x.reshape(shape) if x.size == size else x, digits=DEVICE_DIGITS if from_device else None, note=note)
+
+
+def _nested_list(text: bytes, start: int) -> tuple[Numbers, tuple[int, ...]]:
+    """The list that opens at `start`, and its shape."""
     counts: list[int] = []  # of items so far in each open list
-    extents: dict[int, int] = {}
-    word_depths: set[int] = set()
-    while token := _TOKEN.match(text, position):
-        position = token.end()
-        opens, closes, word = token.groups()
-        if closes:
-            if extents.setdefault(len(counts), counts[-1]) != counts.pop():
-                raise damaged("the list's rows differ in length")
-            if not counts:
-                if word_depths - {len(extents)}:
-                    raise damaged("the list mixes values and rows")
-                return words, header_shape([extents[depth] for depth in sorted(extents)])
-            continue
-        if counts:
-            counts[-1] += 1
-        if opens:
+    extents: dict[int, int] = {}  # by the level of nesting
+    value_levels: set[int] = set()
+    position = start
+    for bracket in _BRACKET.finditer(text, start):
+        if values := Numbers(text, position, bracket.start()).size():
+            counts[-1] += values
+            value_levels.add(len(counts))
+        position = bracket.end()
+        if bracket[0] == b"[":
+            if counts:
+                counts[-1] += 1
             counts.append(0)
             if len(counts) > MAX_RANK:
                 raise damaged(f"the list is nested more than {MAX_RANK} deep")
-        elif word == _MISSING or _FLOAT.fullmatch(word):
-            words.append(word)
-            word_depths.add(len(counts))
-        else:
-            line = np.count_nonzero(data[:position] == ord("\n")) + 1
-            raise damaged(f"line {line} has {word.decode(errors='replace')!r:.40} in the list, where a number belongs")
-    raise damaged(f"the list ends after {len(words)} values without its closing bracket")
-
-
-def _floats(words: list[bytes], format: Format, path: Path) -> np.ndarray:
-    x = cast([np.nan if word == _MISSING else float(word) for word in words], format, rounding="even")
-    values = widen(x)
-    exact_from = _FINEST_EXACT_STEP * 2**format.fraction_bits
-    blurred = np.count_nonzero((values != 0) & (abs(values) < exact_from))
-    if blurred and format.smallest < _FINEST_EXACT_STEP and all(map(_SIX_DECIMALS.fullmatch, words)):
-        warnings.warn(
-            f"{path}: six decimals fix {blurred} of {len(words)} {format} values (those under {exact_from:g}) only to "
-            "within 5e-7; use a binary dump to compare bits",
-            stacklevel=5,
-        )
-    return x
-
-
-def _integers(words: list[bytes], format: Format) -> np.ndarray:
-    for word in words:
-        if not _INTEGER.fullmatch(word) or not format.min_value <= int(word) <= format.max_value:
-            raise damaged(f"{word.decode()!r:.40} is no {format} value")
-    return cast(np.array(list(map(int, words)), (INT64 if format.signed else UINT64).dtype), format)
+            continue
+        if extents.setdefault(len(counts), counts[-1]) != counts.pop():
+            raise damaged("the list's rows differ in length")
+        if not counts:
+            if value_levels - {len(extents)}:
+                raise damaged("the list mixes values and rows")
+            return Numbers(text, start, position), header_shape([extents[level] for level in sorted(extents)])
+    raise damaged("the list ends without its closing bracket")

@@ -11,7 +11,7 @@ SUFFIXES = {
     "safetensors": (".safetensors",),
     "pt": (".pt", ".pth"),
     "atb": (),
-    "text": (".txt", ".log"),
+    "text": (".txt", ".log", ".csv"),
     "msprobe": (".json",),
 }
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from cubesim.errors import CubeSimError, invalid
 from cubesim.files.stored import BOOL, UNTYPED, Stored, dtype_name, layout_name, named_dtype
 from cubesim.formats.arguments import as_shape
 from cubesim.formats.arrays import check_size
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import INT4, INT8, UINT8, Format, get_format
 from cubesim.formats.nibbles import unpack_nibbles
 from cubesim.hardware.layouts import LAYOUTS, from_layout, layout_shape
@@ -32,7 +34,7 @@ class _Description(NamedTuple):
     def byte_count(self, packed: bool) -> int:
         *rows, length = self.blocked or (1,)
         two_per_byte = packed and self.format.bits == 4
-        return math.prod(rows) * (-(-length // 2) if two_per_byte else length * self.format.dtype.itemsize)
+        return math.prod(rows) * (ceil_div(length, 2) if two_per_byte else length * self.format.dtype.itemsize)
 
 
 def interpret(
@@ -40,6 +42,8 @@ def interpret(
 ) -> np.ndarray:
     wanted = _wanted_dtype(stored, dtype)
     format = UINT8 if wanted == BOOL else get_format(wanted)
+    if _packs_words(stored, wanted):
+        stored = _unpacked_words(stored, format, shape)
     layout = layout_name(layout or stored.layout, c0)
     if shape is None and layout == stored.layout:
         shape = stored.shape
@@ -73,10 +77,23 @@ def _wanted_dtype(stored: Stored, dtype: Any) -> np.dtype:
             )
         return held
     wanted = named_dtype(dtype, "dtype")
-    if wanted != held and not holds_bits_of(stored, wanted):
+    if wanted != held and not holds_bits_of(stored, wanted) and not _packs_words(stored, wanted):
         name = "one-byte elements" if held == UNTYPED else dtype_name(held)
         raise invalid(f"it holds {name}, not {dtype_name(wanted)}; loading never converts values, so cast afterwards")
     return wanted
+
+
+def _packs_words(stored: Stored, dtype: np.dtype) -> bool:
+    """torch_npu and quantised checkpoints keep eight 4-bit elements in an int32, the first in the lowest bits."""
+    held = stored.data.dtype
+    return held.kind in "iu" and held.itemsize == 4 and dtype != BOOL and get_format(dtype).bits == 4
+
+
+def _unpacked_words(stored: Stored, format: Format, shape: Any) -> Stored:
+    words = np.ascontiguousarray(stored.data)
+    if shape is None and words.size and words.min() >= INT4.min_value and words.max() < 16:
+        raise invalid(f"its {words.dtype} values could be one {format} element each or eight; cast it, or give a shape")
+    return replace(stored, data=unpack_nibbles(words.view(np.uint8), format))
 
 
 def _may_be_packed(stored: Stored, format: Format) -> bool:
@@ -109,7 +126,7 @@ def _with_shape(stored: Stored, asked: _Description) -> np.ndarray:
         raise invalid(f"it has shape {held}, not {blocked}; load it as it is, then transpose or reshape it")
     packed = _may_be_packed(stored, format)
     if packed and blocked and size == asked.byte_count(packed):
-        rows = stored.data.view(np.uint8).reshape(*blocked[:-1], -(-blocked[-1] // 2))
+        rows = stored.data.view(np.uint8).reshape(*blocked[:-1], ceil_div(blocked[-1], 2))
         return unpack_nibbles(rows, format, blocked[-1])
     if size == asked.byte_count(packed=False):
         if not packed:

@@ -6,25 +6,24 @@ import struct
 import warnings
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from cubesim.errors import invalid
 from cubesim.files.archive import open_archive
+from cubesim.files.source import Source, read_bytes
 from cubesim.files.stored import (
-    CHUNK_BYTES,
-    MAPPED_BYTES,
     UNTYPED,
     Stored,
+    as_typed,
     check_length,
     choose,
     damaged,
     dtype_name,
     header_shape,
     named_dtype,
-    typed,
+    write_bytes,
 )
 from cubesim.formats.catalog import BFLOAT16, E5M2
 
@@ -44,37 +43,34 @@ class _Header(NamedTuple):
     fortran_order: bool
 
 
-def read_npy(path: Path, data: np.ndarray, key: str | None) -> Stored:
-    header = _header(data[:_MAX_HEADER_BYTES].tobytes())
-    x = typed(data[header.length :], header.shape, header.dtype)
-    if header.big_endian:
-        x = x.view(f"u{x.itemsize}").byteswap().view(x.dtype)
-    return Stored(x.reshape(header.shape[::-1]).T if header.fortran_order else x)
+def read_npy(source: Source) -> Stored:
+    header = _header(source.head)
+    check_length(source.size - header.length, header.shape, header.dtype)
+    return _tensor(header, source.part(header.length))
 
 
-def read_npz(path: Path, data: np.ndarray, key: str | None) -> Stored:
-    with open_archive(path) as archive:
+def read_npz(source: Source) -> Stored:
+    with open_archive(source.path) as archive:
         members = {each.filename.removesuffix(".npy"): each for each in archive.infolist() if not each.is_dir()}
-        member = members[choose(members, key)]
+        member = members[choose(members, source.key)]
         with archive.open(member) as stream:
             header = _header(stream.read(_MAX_HEADER_BYTES))
-        check_length(member.file_size - header.length, header.shape, header.dtype)
-        if member.compress_type == zipfile.ZIP_STORED and member.file_size >= MAPPED_BYTES:
-            lengths = _ZIP_LOCAL_HEADER.unpack_from(data.data, member.header_offset)
-            start = member.header_offset + _ZIP_LOCAL_HEADER.size + sum(lengths)
-            return read_npy(path, data[start : start + member.file_size], None)
-        content = bytearray()
-        with archive.open(member) as stream:
-            while chunk := stream.read(CHUNK_BYTES):
-                content += chunk
-    return read_npy(path, np.frombuffer(content, np.uint8), None)
+            length = member.file_size - header.length
+            check_length(length, header.shape, header.dtype)
+            if source.mapped and member.compress_type == zipfile.ZIP_STORED:
+                start = member.header_offset + _ZIP_LOCAL_HEADER.size
+                start += sum(_ZIP_LOCAL_HEADER.unpack(source.part(member.header_offset, start).data)) + header.length
+                return _tensor(header, source.part(start, start + length))
+            stream.seek(header.length)
+            return _tensor(header, read_bytes(stream, length))
 
 
 def write_npy(stream: BinaryIO, x: np.ndarray) -> None:
     """Types that NumPy lacks are saved as their bits in one field named after them, which `np.load` can read too."""
-    if x.dtype.isbuiltin != 1:
-        x = x.view([(dtype_name(x.dtype), f"<u{x.itemsize}")])
-    np.lib.format.write_array(stream, x, allow_pickle=False)
+    dtype = x.dtype if x.dtype.isbuiltin == 1 else np.dtype([(dtype_name(x.dtype), f"<u{x.itemsize}")])
+    header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": x.shape}
+    np.lib.format.write_array_header_1_0(stream, header)
+    write_bytes(stream, x)  # np.save writes through C's buffer, and misses a failure to flush it
 
 
 def write_npz(stream: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
@@ -83,6 +79,13 @@ def write_npz(stream: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
             member: Any = archive.open(f"{key}.npy", "w", force_zip64=True)
             with member:
                 write_npy(member, x)
+
+
+def _tensor(header: _Header, data: np.ndarray) -> Stored:
+    x = as_typed(data, header.shape, header.dtype)
+    if header.big_endian:
+        x = x.view(f"u{x.itemsize}").byteswap(inplace=x.flags.writeable).view(x.dtype)
+    return Stored(x.reshape(header.shape[::-1]).T if header.fortran_order else x)
 
 
 def _header(head: bytes) -> _Header:

@@ -3,14 +3,15 @@
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from cubesim.errors import invalid
+from cubesim.files.source import Source
 from cubesim.files.stored import (
     Stored,
+    as_typed,
     check_length,
     choose,
     damaged,
@@ -18,7 +19,6 @@ from cubesim.files.stored import (
     header_shape,
     json_object,
     named_dtype,
-    typed,
     write_bytes,
 )
 from cubesim.formats.catalog import E2M1
@@ -39,26 +39,24 @@ _DTYPES = {
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-def read_safetensors(path: Path, data: np.ndarray, key: str | None) -> Stored:
-    length = int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
-    if length > min(len(data) - _LENGTH_BYTES, _MAX_HEADER_BYTES):
-        raise damaged(f"the safetensors header claims {length} of the file's {len(data)} bytes")
-    entries, data = json_object(data[_LENGTH_BYTES:][:length]), data[_LENGTH_BYTES + length :]
+def read_safetensors(source: Source) -> Stored:
+    length = int.from_bytes(source.head[:_LENGTH_BYTES], "little")
+    if length > min(source.size - _LENGTH_BYTES, _MAX_HEADER_BYTES):
+        raise damaged(f"the safetensors header claims {length} of the file's {source.size} bytes")
+    first = _LENGTH_BYTES + length
+    entries = json_object(source.part(_LENGTH_BYTES, first).tobytes())
     entries.pop(_METADATA, None)
     spans = {name: _span(entry) for name, entry in entries.items()}
-    ends = [0, *(offset for span in sorted(spans.values()) for offset in span), len(data)]
+    ends = [0, *(offset for span in sorted(spans.values()) for offset in span), source.size - first]
     if ends[0::2] != ends[1::2]:
-        raise damaged(f"the tensors' offsets, which end at {ends[-2]}, do not tile the {len(data)} bytes of data")
-    key = choose(entries, key)
-    name, shape, data = (
-        str(entries[key].get("dtype")),
-        header_shape(entries[key].get("shape")),
-        data[slice(*spans[key])],
-    )
+        raise damaged(f"the tensors' offsets, which end at {ends[-2]}, do not tile the {ends[-1]} bytes of data")
+    key = choose(entries, source.key)
+    name, shape = str(entries[key].get("dtype")), header_shape(entries[key].get("shape"))
     if name not in _DTYPES:
         raise invalid(f"tensor {key!r} has dtype {name!r:.40}; cubesim reads {', '.join(_DTYPES)}")
+    data = source.part(first + spans[key][0], first + spans[key][1])
     if _DTYPES[name] != E2M1.dtype:
-        return Stored(typed(data, shape, _DTYPES[name]))
+        return Stored(as_typed(data, shape, _DTYPES[name]))
     check_length(len(data), shape, E2M1.dtype, E2M1.bits)
     return Stored(unpack_nibbles(data, E2M1, math.prod(shape)).reshape(shape))
 

@@ -1,22 +1,21 @@
 """What a reader finds in a file, and the checks that all readers share."""
 
 import difflib
-import json
 import math
-import stat
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from cubesim.errors import CubeSimError, invalid
+from cubesim.files.printed import Digits
 from cubesim.formats.arrays import check_size
+from cubesim.formats.blocks import ceil_div, chunks
 from cubesim.formats.catalog import get_format
 from cubesim.hardware.layouts import get_layout
+from cubesim.json_fields import parse_json
 
-MAPPED_BYTES = 1 << 24  # files from this size on are memory-mapped
 CHUNK_BYTES = 1 << 24
 MAX_RANK = 32
 BOOL = np.dtype(np.bool_)
@@ -32,16 +31,8 @@ class Stored:
     raw: bool = False  # bare bytes, with no shape or element width either
     layout: str | None = None
     shape: tuple[int, ...] | None = None  # the logical one, if the file gives it along with a layout
-
-
-def file_bytes(path: Path) -> np.ndarray:
-    """A file's bytes as uint8: read, or mapped read-only if there are many."""
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise CubeSimError("this is a folder, pipe or device, not a regular file")
-    if status.st_size < MAPPED_BYTES:
-        return np.fromfile(path, np.uint8)
-    return np.asarray(np.memmap(path, np.uint8, "r"))
+    digits: Digits | None = None  # of a text whose numbers may have been rounded
+    note: str = ""  # what the user must be warned of
 
 
 def damaged(reason: str) -> CubeSimError:
@@ -60,12 +51,12 @@ def header_shape(shape: Any) -> tuple[int, ...]:
 
 def check_length(length: int, shape: tuple[int, ...], dtype: np.dtype, bits: int | None = None) -> None:
     """Refuse a header whose tensor does not take exactly the `length` bytes that the file has for it."""
-    expected = -(-math.prod(shape) * (bits or 8 * dtype.itemsize) // 8)
+    expected = ceil_div(math.prod(shape) * (bits or 8 * dtype.itemsize), 8)
     if length != expected:
         raise damaged(f"the header's shape {shape} takes {expected} bytes, but {length} are there")
 
 
-def typed(data: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def as_typed(data: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Bytes as the array that a header says they are."""
     check_length(len(data), shape, dtype)
     return (data != 0 if dtype == BOOL else data.view(dtype)).reshape(shape)
@@ -87,11 +78,11 @@ def layout_name(layout: str | None, c0: int | None) -> str:
     return found.name
 
 
-def json_object(data: np.ndarray) -> dict[str, Any]:
+def json_object(content: bytes) -> dict[str, Any]:
     try:
-        document = json.loads(data.tobytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(f"bad JSON ({error})") from None
+        document = parse_json(content)
+    except CubeSimError as error:
+        raise damaged(str(error)) from None
     if not isinstance(document, dict):
         raise damaged("the JSON is not an object")
     return document
@@ -109,7 +100,7 @@ def choose(keys: Collection[str], key: str | None) -> str:
     shown = (nearest or list(keys))[:_LISTED_KEYS]
     listing = ", ".join(repr(each[:80]) for each in shown) + (", ..." if len(keys) > len(shown) else "")
     wanted = "give a key" if key is None else f"key {key!r} is not there"
-    raise invalid(f"{wanted}; it holds {len(keys)} tensor{'s' * (len(keys) > 1)}: {listing}")
+    raise invalid(f"{wanted}; it holds {len(keys)} {'tensors' if len(keys) > 1 else 'tensor'}: {listing}")
 
 
 def flatten(root: Any, is_leaf: Any) -> dict[str, Any]:
@@ -129,6 +120,5 @@ def flatten(root: Any, is_leaf: Any) -> dict[str, Any]:
 
 def write_bytes(stream: BinaryIO, x: np.ndarray) -> None:
     """The elements in row-major order, in chunks so that Ctrl-C is heard."""
-    data = np.ascontiguousarray(x).reshape(-1).view(np.uint8)
-    for start in range(0, len(data), CHUNK_BYTES):
-        stream.write(data[start : start + CHUNK_BYTES].data)
+    for chunk in chunks(x.shape, weight=x.itemsize, limit=CHUNK_BYTES):
+        stream.write(np.ascontiguousarray(x[(*chunk, ...)]).reshape(-1).view(np.uint8).data)

@@ -39,6 +39,8 @@ def save(
         form, layout = form_of(path, form), layout_name(layout, c0)
         if form == "msprobe":
             raise invalid("an msprobe dump.json is only an index; save the tensor as .pt or .npy")
+        if form == "text" and path.suffix.lower() == ".csv":
+            raise invalid("cubesim writes text as DumpTensor does, which is no CSV; use .txt, or np.savetxt")
         named = key is not None or isinstance(array, Mapping)
         if named and form not in _KEYED_FORMS:
             raise invalid(f"a file of form {form} holds one tensor with no name; use .npz, .safetensors or .pt")

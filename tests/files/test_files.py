@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from cubesim import CubeSimError, cast, layouts, load, save
 from cubesim.cli.tensors import is_random, parse_shape, read_tensor
+from cubesim.files.msprobe import find_dumps, read_dump
 from cubesim.formats.catalog import FORMATS
 
 X = np.arange(24, dtype=np.float16).reshape(4, 6) / 4
@@ -276,7 +277,7 @@ def test_missing_integers_are_left_out():
         (("float", "[1.0, [2.0]]"), "mixes values and rows"),
         (("float", "[1.0]", ", dump_size=2"), "dump_size is 2"),
         (("float", "[" * 99), "nested more than"),
-        (("float", "done"), "no bracketed list"),
+        (("float", "done"), "no list of values"),
         (("int8", "[128]"), "no int8 value"),
         (("complex64", "[1]"), "data_type is 'complex64'"),
     ],
@@ -301,12 +302,35 @@ def write_msprobe_dump():
 def test_msprobe_dump(torch):
     write_msprobe_dump()
     assert_identical(load("dump.json", key="mm.0.forward.input.0"), cast(X, "bf16"))
+    assert_identical(load("dump.json", key="mm.0.forward.input.0.npy"), cast(X, "bf16"))
     with pytest.raises(CubeSimError, match="statistics mode"):
         load("dump.json", key="mm.0.forward.kwargs.bias")
     with pytest.raises(CubeSimError, match="which is not there"):
         load("dump.json", key="mm.0.forward.output.0")
     torch.save(torch.from_numpy(X), "dump_tensor_data/mm.0.forward.output.0.pt")
     assert_identical(load("dump.json", key="mm.0.forward.output.0"), X)
+
+
+def test_a_real_dump_is_read_call_by_call(vectors, torch):
+    (path,) = find_dumps(vectors / "msprobe_dump")
+    dump = read_dump(path)
+    conv = dump["Functional.conv2d.0.forward"]
+    assert conv.parts["input"][3:] == [[4, 4], [0, 0], [1, 1], 1] and dump.modules[conv.name].startswith("Module.patch")
+    assert dump["Functional.scaled_dot_product_attention.0.forward"].parts["kwargs"] == {"is_causal": True}
+    tensors = [tensor for call in dump.values() for tensor in call.tensors().values()]
+    assert {tensor.file_name for tensor in tensors} == set(os.listdir(path.parent / "dump_tensor_data"))
+    for tensor in tensors:
+        assert float(tensor.load().max()) == tensor.statistics["Max"]
+    name = "Module.qkv.Linear.parameters_grad.0.weight"
+    assert_identical(load(path, key=name), load(path.parent / "dump_tensor_data" / f"{name}.pt"))
+
+
+def test_dumps_are_found_in_the_order_of_steps_and_ranks():
+    folders = ["step2/rank0", "step10/rank2", "step10/rank10"]
+    for folder in folders:
+        os.makedirs(folder)
+        write(f"{folder}/dump.json", "{}")
+    assert [path.parent.as_posix() for path in find_dumps(".")] == folders
 
 
 def traced_peak(action):
@@ -318,14 +342,72 @@ def traced_peak(action):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("name", ["x.bin", "x.npy", "x.npz", "x.safetensors"])
-def test_large_files_are_mapped(name):
+@pytest.mark.parametrize("name", ["x.bin", "x.npy", "x.npz", "x.safetensors", "x.pt"])
+def test_an_array_follows_its_file_only_if_mapped(name):
+    if name == "x.pt":
+        pytest.importorskip("torch")
     x = np.arange(5 << 20, dtype=np.int32).reshape(5, -1)
     save(name, x)
-    assert traced_peak(lambda: load(name, dtype="int32", shape=x.shape)) < 1 << 20
-    mapped = load(name, dtype="int32", shape=x.shape)
-    save(name, mapped[:2])
-    assert np.array_equal(mapped, x)
+    options = {"dtype": "int32", "shape": x.shape}
+    own, mapped = load(name, **options), load(name, mmap=True, **options)
+    assert traced_peak(lambda: load(name, mmap=True, **options)) < 1 << 20 and np.array_equal(mapped, x)
+    with open(name, "r+b") as stream:
+        stream.write(bytes(x.nbytes))
+    assert not np.array_equal(mapped, x)
+    os.truncate(name, 0)
+    assert np.array_equal(own, x) and own.flags.writeable
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.safetensors"])
+def test_only_the_tensor_asked_for_is_read(name):
+    save(name, {"large": np.zeros(1 << 22, np.int8), "small": X})
+    assert traced_peak(lambda: load(name, key="small")) < 1 << 20
+
+
+@pytest.mark.parametrize("name", ["x.bin", "x.npy", "x.npz", "x.safetensors", "x.pt", "x.txt"])
+@pytest.mark.parametrize("size", [3000, 300_000])
+def test_a_full_disk_raises_and_keeps_the_old_file(name, size):
+    resource = pytest.importorskip("resource")
+    if name == "x.pt":
+        pytest.importorskip("torch")
+    save(name, X)
+    before, limits = content_of(name), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            save(name, np.ones(size, np.float16))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (os.listdir(), content_of(name)) == ([name], before)
+
+
+@pytest.mark.parametrize("name", ["x.bin", "x.npy", "x.safetensors", "x.pt", "x.txt", "dump.json"])
+def test_a_git_lfs_pointer_is_named(name):
+    write(name, f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 99\n")
+    with pytest.raises(CubeSimError, match="git lfs pull"):
+        load(name, dtype="uint8")
+
+
+def test_eight_nibbles_to_an_int32():
+    save("x.npy", np.uint32([[0xFEDCBA98, 0x10], [0x76543210, 0]]).view(np.int32))
+    rows = [[-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, *[0] * 6], [*range(8), *[0] * 8]]
+    assert load("x.npy", dtype="int4").tolist() == load("x.npy", dtype="int4", shape=(2, 16)).tolist() == rows
+    with pytest.raises(CubeSimError, match="would fit shape"):
+        load("x.npy", dtype="int4", shape=(2, 2))
+    save("x.npy", np.int32([[-3, 7]]))
+    with pytest.raises(CubeSimError, match="each or eight"):
+        load("x.npy", dtype="int4")
+
+
+def test_atb_types_and_stubs():
+    for x in (*map(sample, ("uint8", "uint64", "int16", "e4m3", "e5m2", "e8m0", "hifloat8")), X):
+        save("first.bin", x, form="atb")
+        assert_identical(load("first.bin"), x)
+    write("again.bin", "$Version=1.0\n$Object.Count=0\nformat=2\ndtype=1\ndims=4,6\ndata=first.bin\n$End=1\n")
+    assert_identical(load("again.bin"), X)
+    os.remove("first.bin")
+    with pytest.raises(CubeSimError, match=r"stub for the same tensor in 'first\.bin'"):
+        load("again.bin")
 
 
 def test_sizes_in_headers_are_checked_against_the_file():
@@ -405,8 +487,8 @@ def test_a_refused_save_keeps_the_old_file():
 
 def test_unknown_suffixes_and_folders_are_refused():
     with pytest.raises(CubeSimError, match="give a form"):
-        load(write("x.csv", "1,2\n"), dtype="fp16")
-    assert load("x.csv", dtype="uint8", form="raw").tobytes() == b"1,2\n"
+        load(write("x.xls", "1,2\n"), dtype="fp16")
+    assert load("x.xls", dtype="uint8", form="raw").tobytes() == b"1,2\n"
     with pytest.raises(CubeSimError, match="not a regular file"):
         load(".")
 

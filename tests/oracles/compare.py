@@ -156,7 +156,7 @@ def cosine(a, g):
 
 def msprobe_precheck(a, g, b, kind):
     limit = 0.001 if kind == "fp32" else 0.01
-    return cosine(a, g) > 0.99 and (
+    return (a.size == 1 or not cosine(a, g) <= 0.99) and (
         abs(a - g).max() < 0.001 or np.mean(~(msprobe_relative(a, g, kind) < limit)) < limit
     )
 

@@ -125,11 +125,13 @@ def _benchmark_terms(constants: _Constants, a: Value, g: Value, b: Value) -> Ter
 def precheck(case: ComparedCase) -> Ruling:
     """The check on one device: the cosine, then the largest error, then the share of large relative errors."""
     cosine, error = _cosine_and_error(case)
-    direction, size = Check("cosine", cosine, ">", 0.99), Check("largest error", error, "<", 0.001)
-    if not direction.passed:
-        return Ruling([direction])
+    size = Check("largest error", error, "<", 0.001)
+    # msprobe passes over the cosine of one element, and one that a NaN or Inf makes undefined.
+    direction = [] if math.isnan(cosine) or case.metrics.count == 1 else [Check("cosine", cosine, ">", 0.99)]
+    if not all(check.passed for check in direction):
+        return Ruling(direction)
     if size.passed:
-        return Ruling([direction, size])
+        return Ruling([*direction, size])
     limits = (0.001, 0.0001) if case.plain_kind == "fp32" else (0.01, 0.001)
     totals = [_share_beyond(case, limit) for limit in limits]
     required, advised = (
@@ -137,7 +139,7 @@ def precheck(case: ComparedCase) -> Ruling:
         for limit, each in zip(limits, totals, strict=True)
     )
     warning = only_if(required.passed and not advised.passed, f"msprobe warns: {advised}")
-    return Ruling([direction, required], totals[0], notes=warning)
+    return Ruling([*direction, required], totals[0], notes=warning)
 
 
 def dump(case: ComparedCase) -> Ruling:

@@ -28,7 +28,8 @@ from cubesim.ops.matmul.mx import mx_matmul
 from cubesim.ops.matmul.sparse import sparse_matmul
 from cubesim.ops.plan import Plan
 from cubesim.ops.precision import CubeMathType
-from cubesim.ops.quant.fixpipe import atomic_add, fixpipe
+from cubesim.ops.quant.atomic import atomic_add
+from cubesim.ops.quant.fixpipe import fixpipe
 from cubesim.ops.quant.matmul import quant_matmul
 from cubesim.ops.quant.param import pack_quant_param
 from cubesim.ops.vector.casts import to_hf32

@@ -1,7 +1,7 @@
 """Plan, then run: what every operator has in common."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ from cubesim.ops.traits import Arguments, Mistakes, Roles, Routes, nothing
 
 if TYPE_CHECKING:
     from cubesim.ops.compose.tape import Tape
+    from cubesim.ops.products import Head, Product
 
 P = ParamSpec("P")
 
@@ -72,6 +73,7 @@ class Call(NamedTuple):
     # Both take the plan and the call's arguments by name, defaults included.
     routes: Routes = nothing
     mistakes: Mistakes = nothing
+    products: "Callable[[], Iterable[Product | Head]] | None" = None  # the output as plain matrix products
     # The operator and its arguments by name, if this call is only another way into that one.
     delegate: "tuple[Operator[...], Arguments] | None" = None
     tape: "Tape | None" = None  # the steps of a composition

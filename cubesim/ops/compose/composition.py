@@ -111,8 +111,7 @@ class Composition(Operator[...]):
         )
         if tape is None:
             return Call(plan, rerun, reference, roles=roles)
-        routes, mistakes = partial(variants.routes, tape), partial(variants.mistakes, tape)
-        return Call(plan, rerun, reference, roles=roles, routes=routes, mistakes=mistakes, tape=tape)
+        return Call(plan, rerun, reference, roles=roles, routes=partial(variants.routes, tape), tape=tape)
 
     def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
         if self.given_reference is None:

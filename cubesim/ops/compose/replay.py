@@ -73,6 +73,10 @@ class ChangedReplay(Replay):
 class Float64Replay(Replay):
     """Every step gives its reference. Views of the inputs keep their types, since those are exact."""
 
+    def __init__(self, tape: Tape, checked: bool = True) -> None:
+        super().__init__(tape)
+        self._checked = checked
+
     def result(self) -> Any:
         return mapped(lambda x: widen(np.asarray(x)) if _is_number(x) else x, super().result())
 
@@ -89,7 +93,7 @@ class Float64Replay(Replay):
         return result
 
     def check(self, entry: Entry, recorded: list[Any], found: list[Any]) -> None:
-        if len(recorded) != len(found) or not all(map(_agree, recorded, found)):
+        if self._checked and (len(recorded) != len(found) or not all(map(_agree, recorded, found))):
             raise entry.line.refusal(
                 "a branch, shape or Python number depends on rounding, and differs in float64. "
                 "Keep numbers in arrays, and choose with vector.where"

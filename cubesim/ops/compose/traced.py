@@ -139,9 +139,14 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, recorder: Recorder, slot: Slot, value: Any) -> None:
         self.recorder, self.slot, self.value = recorder, slot, value
 
-    __getitem__, __setitem__ = _recorded(operator.getitem), _recorded(operator.setitem)
+    __getitem__ = _recorded(operator.getitem)
     __bool__, __int__, __float__ = _recorded(bool), _recorded(int), _recorded(float)
     __index__ = _recorded(operator.index)
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        if is_float(self.value) and getattr(values, "dtype", None) != self.dtype:
+            values = self.recorder.numpy(np.array, values, self.dtype)  # so that the budget sees the rounding
+        self.recorder.numpy(operator.setitem, self, index, values)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -153,6 +158,9 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         return read if callable(member) else read()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if method == "__call__" and list(kwargs) == ["out"] and isinstance(out := kwargs["out"][0], Traced):
+            out[...] = self.recorder.numpy(ufunc, *args)
+            return out
         return self.recorder.numpy(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -1,80 +1,72 @@
-"""A composition's legal routes and likely mistakes: those of its steps."""
+"""A composition with some of its steps done another way."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from cubesim.errors import CubeSimError
 from cubesim.ops.compose.replay import ChangedReplay
 from cubesim.ops.compose.tape import Entry, Line, Tape
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Plan
-from cubesim.ops.traits import Arguments, Mistake, Route
+from cubesim.ops.traits import Arguments, Route
 
 # A loop's steps lie on different outputs' paths, so their approximations do not pile up.
 MOST_APPROXIMATIONS = 4
 
 
+class Step(NamedTuple):
+    """The calls of one operator from one source line, which a loop may repeat."""
+
+    line: Line
+    first: Invocation
+    # The composition's result if each of these calls gives what the function makes of it.
+    rerun: Callable[[Callable[[Invocation], Any]], Any]
+
+
+def steps(tape: Tape) -> Iterator[Step]:
+    """In the order of their first calls. Only the arrays of the step in hand are held."""
+    seen: set[tuple[Line, Any]] = set()
+    new: list[Step] = []
+
+    def note(entry: Entry, call: Invocation) -> Any:
+        if (entry.line, entry.function) not in seen:
+            seen.add((entry.line, entry.function))
+            new.append(Step(entry.line, call, partial(_rerun, tape, entry)))
+        return call.run()
+
+    replay = ChangedReplay(tape, note)
+    for position in range(len(tape.entries)):
+        replay.advance(position)
+        if new:
+            yield new.pop()
+
+
 def routes(tape: Tape, plan: Plan, arguments: Arguments) -> Iterator[Route]:
     """Each route is taken by all the steps that have it."""
-    names: dict[str, None] = {}
-
-    def note(entry: Entry, step: Invocation) -> Any:
-        names.update(dict.fromkeys(_routes(step)))
-        return step.run()
-
-    def take(name: str, entry: Entry, step: Invocation) -> Any:
-        return _result(step, _routes(step).get(name))
-
-    ChangedReplay(tape, note).run()
-    for name in names:
-        yield Route(name, run=lambda name=name: ChangedReplay(tape, partial(take, name)).run())  # type: ignore[misc]
+    names = dict.fromkeys(name for step in steps(tape) for name in _routes(step.first))
+    return (Route(name, run=partial(_take_route, tape, name)) for name in names)
 
 
-def mistakes(tape: Tape, plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
-    """Each mistake is made by all the steps of one line, as a wrong line in a loop would."""
-    found: dict[tuple[Line, str, str, int], str] = {}
+def _rerun(tape: Tape, first: Entry, change: Callable[[Invocation], Any]) -> Any:
+    def result(entry: Entry, call: Invocation) -> Any:
+        return change(call) if (entry.line, entry.function) == (first.line, first.function) else call.run()
 
-    def note(entry: Entry, step: Invocation) -> Any:
-        for key, mistake in _mistakes(step).items():
-            found.setdefault((entry.line, *key), mistake.explanation)
-        return step.run()
-
-    def make(line: Line, key: Any, entry: Entry, step: Invocation) -> Any:
-        return _result(step, _mistakes(step).get(key) if entry.line == line else None)
-
-    ChangedReplay(tape, note).run()
-    for (line, *key), explanation in found.items():
-        change = partial(make, line, tuple(key))
-        yield Mistake(str(key[1]), f"At {line}: {explanation}", run=lambda c=change: ChangedReplay(tape, c).run())  # type: ignore[misc]
+    return ChangedReplay(tape, result).run()
 
 
-def _result(step: Invocation, variant: Route | Mistake | None) -> Any:
-    if variant is None:
-        return step.run()
-    try:
-        return variant.run() if variant.run else step.changed(**variant.changes).run()
-    except CubeSimError:  # this step has no such variant
-        return step.run()
+def _take_route(tape: Tape, name: str) -> Any:
+    def result(entry: Entry, call: Invocation) -> Any:
+        if route := _routes(call).get(name):
+            with suppress(CubeSimError):  # the route does not exist for this call's shapes
+                return route.run() if route.run else call.changed(**route.changes).run()
+        return call.run()
+
+    return ChangedReplay(tape, result).run()
 
 
-def _routes(step: Invocation) -> dict[str, Route]:
-    return {route.name: route for route in step.call.routes(step.plan, _with_defaults(step))}
-
-
-def _mistakes(step: Invocation) -> dict[tuple[str, str, int], Mistake]:
-    arguments, counts, found = _with_defaults(step), Counter[str](), {}
-    for mistake in (*step.call.mistakes(step.plan, arguments), *_common_mistakes(step, arguments)):
-        counts[mistake.cause] += 1
-        found[step.plan.operator, mistake.cause, counts[mistake.cause]] = mistake
-    return found
-
-
-def _common_mistakes(step: Invocation, arguments: Arguments) -> Iterator[Mistake]:
-    return iter(())
-
-
-def _with_defaults(step: Invocation) -> Arguments:
-    parameters = step.operator.__signature__.parameters
-    return {name: step.arguments.get(name, each.default) for name, each in parameters.items()}
+def _routes(call: Invocation) -> dict[str, Route]:
+    parameters = call.operator.__signature__.parameters
+    arguments = {name: call.arguments.get(name, each.default) for name, each in parameters.items()}
+    return {route.name: route for route in call.call.routes(call.plan, arguments)}

@@ -24,7 +24,8 @@ Place: TypeAlias = Callable[[np.ndarray], np.ndarray]
 Lines: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
-class Label(NamedTuple):
+@dataclass(frozen=True)
+class Label:
     """Which matrix of the output this is."""
 
     kind: str = "batch"  # or "expert", "head", "image"

@@ -18,6 +18,7 @@ class Cause(StrEnum):
         return repr(self.value)
 
     FUSED_ACTIVATION = "fused_activation", "Turn the epilogue's activation off, or add it to the expected call."
+    MISSING_ACTIVATION = "missing_activation", "Check that the epilogue's activation is switched on."
     SATURATED_OUTPUT = "saturated_output", "Check the overflow mode (CTRL[48]), and any clamp or ReLU on the way out."
     UNWRITTEN_OUTPUT = "unwritten_output", "Check the tile count, the last tile's size and the wait before the copy."
     CUBE_MATH_TYPE = "cube_math_type", "Pass the cube_math_type that the device ran with, or change the device's."
@@ -31,6 +32,8 @@ class Cause(StrEnum):
     DOUBLED_BIAS = "doubled_bias", "Add the bias once: in the first K slice only, and not again in the epilogue."
     MISPLACED_BIAS = "misplaced_bias", "Check the bias's axis and each tile's offset into it."
     LATE_BIAS = "late_bias", "Start the accumulator from the bias, or add it before the cast."
+    LOST_ADDEND = "lost_addend", "Check that every core's store is atomic, and that none is skipped."
+    DOUBLED_ADDEND = "doubled_addend", "Check for a partial result that is stored twice."
     MASK_IGNORED = "mask_ignored", "Check that the mask is passed, and applied in every key block."
     MASK_MISALIGNED = "mask_misaligned", "Check the corner that the mask is aligned to, its offset, and < against <=."
     UNMASKED_TAIL = "unmasked_tail", "Mask the padding past the true length, or leave it out of the sum."

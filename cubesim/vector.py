@@ -1,31 +1,33 @@
-"""The vector unit: instructions, reductions and the epilogues built from them.
+"""The vector unit: instructions, reductions, activations, and the stock operators that work on rows.
 
 Operands broadcast. The working type is the arrays' common dtype if that is float16, bfloat16 or float32, and
 otherwise float32. Python numbers are rounded once to it. `out_dtype` is one more cast of the result.
 """
 
+from cubesim.ops.vector.activations import erf, exp2, gelu, leaky_relu, log2, relu, rsqrt, sigmoid, silu, tanh
 from cubesim.ops.vector.instructions import (
+    abs,
     add,
+    clip,
     divide,
     exp,
-    gelu,
-    leaky_relu,
     ln,
     maximum,
     minimum,
     mul,
     mul_add,
-    reduce_max,
-    reduce_sum,
-    relu,
-    sigmoid,
-    silu,
+    neg,
+    reciprocal,
+    round,
     sqrt,
     sub,
-    tanh,
-)
+    where,
+)  # fmt: skip
+from cubesim.ops.vector.reductions import reduce_max, reduce_sum
 
-__all__ = [
-    "add", "divide", "exp", "gelu", "leaky_relu", "ln", "maximum", "minimum", "mul", "mul_add",
-    "reduce_max", "reduce_sum", "relu", "sigmoid", "silu", "sqrt", "sub", "tanh",
+__all__ = [  # noqa: RUF022
+    "add", "sub", "mul", "mul_add", "divide", "reciprocal", "sqrt", "exp", "ln",
+    "maximum", "minimum", "clip", "abs", "neg", "round", "where",
+    "relu", "leaky_relu", "sigmoid", "silu", "gelu", "tanh", "erf", "rsqrt", "exp2", "log2",
+    "reduce_sum", "reduce_max",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""exp and ln inside a kernel, close enough in float64 that one more rounding gives the correctly rounded float32.
+"""exp, ln and erf inside a kernel, so close in float64 that one more rounding gives the correctly rounded float32.
 
 They use only float64 additions, multiplications and one division, so every host gives the same bits.
 """
@@ -12,6 +12,7 @@ from cubesim.jit.values import F64, Value, maximum, minimum, where
 _LN2_HIGH, _LN2_LOW = float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
 _ROUNDS_TO_INTEGER = 1.5 * 2.0**52
 _EXP_LIMIT = 110.0  # beyond it, float32 has only 0 or Inf to offer
+_ERF_LIMIT = 4.0  # beyond it, erf rounds to 1 in float32
 _FRACTION_BITS, _BIAS = 52, 1023
 _BITS_OF_ROOT_HALF = 0x3FE6A09E667F3BCD
 
@@ -39,6 +40,14 @@ def ln(x: Value) -> Value:
     high, low = two_sum(power.to(F64) * _LN2_HIGH, excess - half_square)
     result = sum_to_odd(high, low + (tail + power.to(F64) * _LN2_LOW))
     return where(wide > 0, where(wide == math.inf, wide, result), where(wide == 0, -math.inf, wide * math.nan))
+
+
+def erf(x: Value) -> Value:
+    """The error function of float32 values, as float64."""
+    wide = minimum(_ERF_LIMIT, maximum(-_ERF_LIMIT, x)).to(F64)
+    # erf(x) = 2 / sqrt(pi) * exp(-x^2) * the sum of x (2 x^2)^n / (2n + 1)!!, in which nothing cancels.
+    coefficients = [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(58)]
+    return wide * _polynomial(wide * wide, coefficients) * exp(-wide * wide) * (2 / math.sqrt(math.pi))
 
 
 def sum_to_odd(x: Value, y: Value) -> Value:

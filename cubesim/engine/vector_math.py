@@ -9,10 +9,10 @@ import numpy as np
 
 from cubesim.engine import elementary
 from cubesim.formats.arrays import format_of
-from cubesim.formats.catalog import FLOAT32, Format
+from cubesim.formats.catalog import FLOAT32, Format, Rounding
 from cubesim.formats.codec import decode, encode
 from cubesim.formats.convert import convert_value
-from cubesim.formats.rounding import Conversion, flush_subnormals
+from cubesim.formats.rounding import Conversion, flush_subnormals, round_to_integer
 from cubesim.hardware.chip import Chip
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F32, F64, Operand, Type, Value, as_value, constant, elementwise_intrinsic, fma, where
@@ -20,6 +20,7 @@ from cubesim.jit.values import F32, F64, Operand, Type, Value, as_value, constan
 GELU_CUBIC = 0.044715
 _GELU_SLOPE = 1.595769121
 _TANH_LIMIT = 8.8
+_LN2 = float.fromhex("0x1.62e42fefa39efp-1")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,47 @@ class VectorUnit:
     def minimum(self, x: Value, y: Operand) -> Value:
         return elementwise_intrinsic("minimum", x, y)
 
-    # The activations below are float32 programs.
+    def abs(self, x: Value) -> Value:
+        return abs(x)
+
+    def neg(self, x: Value) -> Value:
+        return -x
+
+    def where(self, condition: Value, x: Value, y: Value) -> Value:
+        return where(condition != 0, x, y)
+
+    def clip(self, x: Value, low: Value, high: Value) -> Value:
+        return self.minimum(self.maximum(x, low), high)
+
+    def reciprocal(self, x: Value) -> Value:
+        """The 8-bit estimate. With |x| = m 2^e and m in [0.5, 1), it looks up floor(512 m)."""
+        wide = self._flush(x).to(F64)  # in which a float32 subnormal is normal
+        index = ((wide.bits >> 44) & 255 | 256).to(F32)
+        entry = _floor((_floor(2.0**19 / (2 * index + 1)) + 1) * 0.5)
+        power = (wide.bits & (-1 << 52)).view(F64)  # 2^(e - 1), with x's sign
+        return self._flush(self.round(where(wide != wide, wide, entry.to(F64) / (power * 512))))
+
+    # The functions below are float32 programs.
+    def rsqrt(self, x: Value) -> Value:
+        return self.divide(1, self.sqrt(x))
+
+    def refined_rsqrt(self, x: Value) -> Value:
+        """A Newton step and a correction bring 1 / sqrt(x) to the correctly rounded value."""
+        inverse = self.divide(1, x)
+        guess = self.sqrt(inverse)
+        root = guess * fma(x * -0.5 * guess, guess, 1.5)
+        error = fma(x, fma(-root, root, inverse), fma(-x, inverse, 1))
+        return where(x == math.inf, 0, where(x == 0, math.inf, fma(error * root, 0.5, root)))
+
+    def exp2(self, x: Value) -> Value:
+        return self.exp(x * _LN2)
+
+    def log2(self, x: Value) -> Value:
+        return self.ln(x) * (1 / _LN2)
+
+    def erf(self, x: Value) -> Value:
+        return self.round(elementary.erf(x))
+
     def relu(self, x: Value) -> Value:
         return where(x <= 0, 0, x)
 
@@ -86,12 +127,19 @@ class VectorUnit:
         cubic = self.mul_add(x, 1 / GELU_CUBIC, x * x * x)
         return self.divide(x, self.exp(cubic * (-_GELU_SLOPE * GELU_CUBIC)) + 1)
 
+    def gelu_erf(self, x: Value) -> Value:
+        return x * 0.5 * (self.erf(x * math.sqrt(0.5)) + 1)
+
     def tanh(self, x: Value) -> Value:
         power = self.exp(self.maximum(self.minimum(x, _TANH_LIMIT), -_TANH_LIMIT) * 2)
         return self.divide(power - 1, power + 1)
 
     def _flush(self, x: Value) -> Value:
         return flush_subnormals(x, self.conversion.format) if self.flushes else x
+
+
+def _floor(x: Value) -> Value:
+    return round_to_integer(x, Rounding.FLOOR)
 
 
 @lru_cache(maxsize=256)

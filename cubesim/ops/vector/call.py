@@ -2,28 +2,33 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.engine.vector_math import apply, vector_unit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array, format_of, is_tensor
-from cubesim.formats.catalog import BFLOAT16, E8M0, FLOAT16, FLOAT32, Format, get_format
-from cubesim.formats.convert import allocate_like, cast, widen
+from cubesim.formats.blocks import chunks, part
+from cubesim.formats.catalog import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, Format, get_format
+from cubesim.formats.convert import allocate_like, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
-from cubesim.jit.values import Value
-from cubesim.ops.plan import Call, Plan
-from cubesim.ops.precision import narrowing
 
 WORKING_FORMATS = (FLOAT16, BFLOAT16, FLOAT32)
+REFERENCE_ELEMENTS = 1 << 16  # in a chunk, so that a formula's float64 temporaries stay in the cache
 
 
-def broadcast_shape(arrays: Mapping[str, np.ndarray]) -> tuple[int, ...]:
-    shapes = {x.shape for x in arrays.values() if x.ndim}
+class Operand(NamedTuple):
+    """What planning needs of an array. Unlike the array, it can key a cache."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def broadcast_shape(arrays: Mapping[str, Any]) -> tuple[int, ...]:
+    shapes = {x.shape for x in arrays.values() if x.shape}
     if len(shapes) == 1:
         return shapes.pop()
     try:
@@ -35,7 +40,9 @@ def broadcast_shape(arrays: Mapping[str, np.ndarray]) -> tuple[int, ...]:
 
 def as_number(value: Any, name: str) -> np.ndarray:
     """One real number, as a float64 array without axes."""
-    x = as_array(float(value) if isinstance(value, int) and abs(value) < 2**1023 else value, name)
+    if type(value) is float or (isinstance(value, int) and abs(value) < 2**1023):
+        return np.array(float(value))
+    x = as_array(value, name)
     if x.ndim or x.dtype.kind in "OSUc":
         raise invalid(f"{name} must be one real number, got {f'shape {x.shape}' if x.ndim else repr(value)}")
     return widen(x.view(np.uint8) if x.dtype == bool else x)
@@ -63,7 +70,7 @@ def as_output(out: Any, name: str = "out") -> np.ndarray:
     return target
 
 
-def operand_steps(x: np.ndarray, name: str, format: Format = FLOAT32) -> tuple[Conversion, ...]:
+def operand_steps(x: Any, name: str, format: Format = FLOAT32) -> tuple[Conversion, ...]:
     """The rounding, if any, that brings `x` into a working format."""
     own = format_of(x, name)
     exact = own == format or (format == FLOAT32 and own.bits < 32)
@@ -98,56 +105,22 @@ def vector_chip(chip: ChipLike) -> Chip:
     return found
 
 
-def working_format(arrays: Mapping[str, np.ndarray]) -> Format:
+def working_format(arrays: Mapping[str, Any]) -> Format:
     """The arrays' common format if the vector unit computes in it, or else float32."""
     formats = {format_of(x, name) for name, x in arrays.items()}
     return formats.pop() if len(formats) == 1 and formats <= set(WORKING_FORMATS) else FLOAT32
 
 
-def elementwise_call(
-    operation: Callable[..., Value],
-    reference: Callable[..., Any],
-    operands: Mapping[str, Any],
-    chip: ChipLike,
-    out_dtype: Any,
-    *,
-    float32_steps: int = 0,
-    multiply_add: bool = False,
-    approximate: bool = False,
-) -> Call:
-    """One instruction in the operands' format, or a program with `float32_steps` roundings in float32."""
-    chip = vector_chip(chip)
-    numbers = {name: as_number(x, name) for name, x in operands.items() if isinstance(x, int | float)}
-    arrays = {name: as_array(x, name) for name, x in operands.items() if name not in numbers}
-    shape, common = broadcast_shape(arrays), working_format(arrays)
-    working, format = FLOAT32 if float32_steps else common, float_format(out_dtype, common)
-    given = {name: numbers[name] if name in numbers else arrays[name] for name in operands}
-    plan = Plan(
-        operation.__name__,
-        chip,
-        shape,
-        format,
-        {name: operand_steps(x, name, working) for name, x in given.items()},
-        narrowing(working, format, chip),
-        roundings=float32_steps or 1 + (multiply_add and not chip.fused_multiply_add),
-        claims=vector_claims(chip, multiply_add=multiply_add, approximate=approximate),
-    )
-
-    def run() -> np.ndarray:
-        # The kernel rounds other wide operands as it reads them.
-        inputs = [cast(x, working) if name in numbers or _is_long(x) else x for name, x in given.items()]
-        return apply(
-            operation, vector_unit(chip, working), inputs, allocate_for(shape, format, inputs), plan.output_steps
-        )
-
-    return Call(plan, run, lambda: in_float64(reference, *given.values()))
+def elementwise_reference(formula: Callable[..., Any], *operands: np.ndarray) -> np.ndarray:
+    """An elementwise NumPy formula on widened operands, where Inf and NaN are results like any other."""
+    out = allocate(np.broadcast_shapes(*[x.shape for x in operands]), FLOAT64)
+    with np.errstate(all="ignore"):
+        for chunk in chunks(out.shape, limit=REFERENCE_ELEMENTS):
+            out[chunk] = formula(*[widen(part(x, chunk)) for x in operands])
+    return out
 
 
 def in_float64(formula: Callable[..., Any], *operands: np.ndarray) -> np.ndarray:
-    """A NumPy formula on widened operands, where Inf and NaN are results like any other."""
+    """Any NumPy formula on whole widened operands."""
     with np.errstate(all="ignore"):
         return np.asarray(formula(*map(widen, operands)))
-
-
-def _is_long(x: np.ndarray) -> bool:
-    return x.itemsize == 8 and x.dtype.kind in "iu"

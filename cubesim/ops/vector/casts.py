@@ -1,20 +1,67 @@
-"""HF32 on its own."""
+"""Casts and the MX quantiser, as operators. Their float64 reference is the input itself."""
 
+from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from cubesim.errors import invalid
-from cubesim.formats.arrays import as_array, format_of, tensors_in_tensors_out
-from cubesim.formats.catalog import FLOAT32
-from cubesim.formats.convert import convert
+from cubesim.formats import convert as casting
+from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, Rounding, get_format, get_rounding
+from cubesim.formats.convert import convert, widen
+from cubesim.formats.mx import BLOCK_SIZE, get_element_format, prepare_mx_quantize
 from cubesim.formats.rounding import Conversion
+from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.hardware.parameters import get_hf32_rounding
+from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.traits import Arguments, Mistake, Roles
+
+_DETERMINED = Roles(determined=True)
+_OTHER_ROUNDINGS = {
+    Rounding.EVEN: ("rounding_mode", "rounded with ties to even"),
+    Rounding.AWAY: ("rounding_mode", "rounded with ties away from zero"),
+    Rounding.TRUNCATE: ("truncated_output", "truncated"),
+    Rounding.FLOOR: ("truncated_output", "rounded down"),
+    Rounding.CEIL: ("truncated_output", "rounded up"),
+    Rounding.ODD: ("rounding_mode", "rounded to odd"),
+}
 
 
-@tensors_in_tensors_out
-def to_hf32(x: Any, *, chip: ChipLike = "910b", rounding: str | None = None) -> np.ndarray:
+@Operator
+def cast(
+    x: Any, dtype: Any, *, rounding: str | None = None, saturate: bool | None = None, chip: ChipLike = "910b"
+) -> Call:
+    """Convert `x` to `dtype` with one rounding, as the vector unit's Cast does.
+
+    `rounding` defaults to the format's usual mode: "away" for hifloat8, "truncate" for e8m0, otherwise "even".
+
+    Floats overflow to Inf (e4m3fn to NaN). With `saturate=True`, or on a saturating chip, overflow and Inf give the
+    largest value and NaN gives 0. The 4-bit floats always saturate; float32 and float64 never do. Zero keeps its sign
+    where it has one. Integers saturate; with `saturate=False` they keep the low bits of finite values. NaN gives 0
+    either way.
+    """
+    x, format, chip = as_array(x, "x"), get_format(dtype), get_chip(chip)
+    mode = format.usual_rounding if rounding is None else get_rounding(rounding)
+    saturate = format.is_integer or chip.saturate if saturate is None else bool(saturate)
+    plan = _cast_plan(x.shape, x.dtype, format, mode, saturate, chip)
+    run = partial(casting.cast, x, format, rounding=mode, saturate=saturate)
+    return Call(plan, run, partial(_unrounded, x), roles=_DETERMINED, mistakes=_cast_mistakes)
+
+
+@lru_cache(maxsize=512)
+def _cast_plan(
+    shape: tuple[int, ...], source: np.dtype, format: Format, mode: Rounding, saturate: bool, chip: Chip
+) -> Plan:
+    casting.cast(np.empty(0, source), format, rounding=mode)  # for its refusals
+    steps = () if format.is_integer else (Conversion(format, mode, saturate and format.bits < 32),)
+    return Plan("cast", chip, shape, format, output_steps=steps)
+
+
+@Operator
+def to_hf32(x: Any, *, chip: ChipLike = "910b", rounding: str | None = None) -> Call:
     """The float32 values that the cube multiplies in HF32 mode: 11 fraction bits on the 910B, 10 on the 950.
 
     `rounding` is "even" (the default, unless the chip overrides it), "away" (as matmul does) or "truncate" (as the
@@ -24,4 +71,80 @@ def to_hf32(x: Any, *, chip: ChipLike = "910b", rounding: str | None = None) -> 
     mode = chip.mmad_hf32_rounding if rounding is None else get_hf32_rounding(rounding, "rounding")
     if format_of(x, "x").is_integer:
         raise invalid(f"x must hold floats, got {x.dtype}")
-    return convert(x, Conversion(FLOAT32), chip.hf32(mode), to=FLOAT32)
+    steps = Conversion(FLOAT32), chip.hf32(mode)
+    plan = Plan("to_hf32", chip, x.shape, FLOAT32, output_steps=steps, claims=(chip.claim("hf32_fraction_bits"),))
+    run = partial(convert, x, *steps, to=FLOAT32)
+    return Call(plan, run, partial(_unrounded, x), roles=_DETERMINED, mistakes=_hf32_mistakes)
+
+
+@Operator
+def mx_quantize(
+    x: Any,
+    dtype: Any,
+    *,
+    axis: int = -1,
+    block_size: int = BLOCK_SIZE,
+    scale_alg: int = 0,
+    rounding: str = "even",
+    dst_type_max: float = 0,
+    max_low_bound: float = 0,
+    chip: ChipLike = "950",
+) -> Call:
+    """Quantise `x` to e4m3fn, e5m2, e2m1 or e1m2 in blocks along `axis`, as the 950's aclnnDynamicMxQuant does.
+
+    The result is an `MXArray`. `scale_alg` 0 is the OCP rule, which may clip a block's largest value. 1 (8-bit types)
+    rounds the scale up instead, taking that value as at least `max_low_bound`. 2 (e2m1) rounds it up past
+    `dst_type_max`: 6 to 12, or 0 for 6. `rounding` is "even", or for 4-bit types also "away" or "floor". A block with
+    Inf or NaN gets scale byte 255 and zero elements. float64 is first rounded to float32.
+    """
+    x, chip = as_array(x, "x"), get_chip(chip)
+    if not chip.has("mxfp8"):
+        raise invalid(f"only the 950 has mx_quantize, got {chip}")
+    _, run = prepare_mx_quantize(x, dtype, axis, block_size, scale_alg, rounding, dst_type_max, max_low_bound)
+    plan = Plan("mx_quantize", chip, x.shape, get_element_format(dtype))
+    return Call(plan, run, partial(_unrounded, x), roles=_DETERMINED, mistakes=_mx_mistakes)
+
+
+def _unrounded(x: np.ndarray) -> np.ndarray:
+    wide = widen(x)
+    return wide.copy("K") if wide is x else wide
+
+
+def _other_roundings(modes: tuple[Rounding, ...], used: Rounding) -> Iterator[Mistake]:
+    for mode in modes:
+        if mode is not used:
+            cause, words = _OTHER_ROUNDINGS[mode]
+            yield Mistake(cause, f"The values were {words}", {"rounding": mode})
+
+
+def _cast_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+    format, x = plan.format, as_array(arguments["x"], "x")
+    yield from _other_roundings(tuple(_OTHER_ROUNDINGS), get_rounding(arguments["rounding"] or format.usual_rounding))
+    yield Mistake("saturated_output", "Values out of range were clamped", {"saturate": True})
+    if format.is_integer:
+        yield Mistake("saturated_output", "Values out of range wrapped around", {"saturate": False})
+        half_up = np.floor(widen(x) + 0.5)
+        yield Mistake("rounding_mode", "A half was added and the sum rounded down, so ties go up", {"x": half_up})
+    else:
+        yield Mistake("saturated_output", "Values out of range were not clamped", {"saturate": False})
+    for between in (FLOAT16, BFLOAT16):
+        if between not in (format, format_of(x, "x")):
+            explanation = f"The values were rounded to {between} on the way"
+            yield Mistake("output_precision", explanation, {"x": casting.cast(x, between)})
+
+
+def _hf32_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+    step = plan.output_steps[-1]
+    for mistake in _other_roundings((Rounding.EVEN, Rounding.AWAY, Rounding.TRUNCATE), step.rounding):
+        yield mistake._replace(cause="hf32_rule")
+
+
+def _mx_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+    if plan.format.bits == 4:
+        yield from _other_roundings((Rounding.EVEN, Rounding.AWAY, Rounding.FLOOR), get_rounding(arguments["rounding"]))
+    usual = {"dst_type_max": 0, "max_low_bound": 0}
+    if arguments["scale_alg"]:
+        yield Mistake("wrong_scale", "The scales were rounded down (scale_alg 0)", usual | {"scale_alg": 0})
+    elif plan.format.bits == 8 or plan.format.exponent_bits == 2:
+        other = 1 if plan.format.bits == 8 else 2
+        yield Mistake("wrong_scale", f"The scales were rounded up (scale_alg {other})", {"scale_alg": other})

@@ -1,6 +1,7 @@
 """Linear interpolation, as aclnnLerp and aclnnLerps compute it."""
 
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,30 +9,31 @@ import numpy as np
 from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, format_of
-from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, get_format
+from cubesim.formats.catalog import BFLOAT16, FLOAT32, FLOAT64, Format, get_format
 from cubesim.formats.codec import decode
-from cubesim.formats.convert import convert
+from cubesim.formats.convert import cast, convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
-from cubesim.hardware.chips import ASCEND_910
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F64, Value, where
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import Steps, launched
+from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import (
-    WORKING_FORMATS,
     allocate_for,
     as_number,
     as_output,
     broadcast_shape,
+    elementwise_reference,
     operand_steps,
 )
 
 _MAX_STRIDED_RANK = 8
 _FORMULA = Claim("lerp formula", "from the nearer end, in float32", Evidence.SOURCE)
 _UNFUSED = Claim("lerp multiply-add", "unfused", Evidence.ASSUMED, "the vendor's compiler might fuse the steps")
+_ROLES = Roles(summands=("start", "end"))
 
 
 @Operator
@@ -76,7 +78,7 @@ def lerp(start: Any, end: Any, weight: Any, *, chip: ChipLike = "910b", out: Any
         inputs, formats = list(arrays.values()), tuple([format_of(x, name) for name, x in arrays.items()])
         return elementwise(_reference, (formats,), inputs, allocate_for(shape, FLOAT64, inputs))
 
-    return Call(plan, run, reference, lambda: compute(FLOAT32, ()))
+    return Call(plan, run, reference, lambda: compute(FLOAT32, ()), _ROLES, _routes, _mistakes)
 
 
 def _lerp(unit: VectorUnit, start: Value, end: Value, weight: Value) -> Value:
@@ -97,15 +99,11 @@ def _overlaps(x: np.ndarray, out: np.ndarray) -> bool:
     return np.may_share_memory(x, out) and x.__array_interface__ != out.__array_interface__
 
 
-def _formats(chip: Chip) -> tuple[Format, ...]:
-    return (FLOAT16, FLOAT32) if chip.arch == ASCEND_910.arch else WORKING_FORMATS
-
-
 def _working_format(arrays: dict[str, np.ndarray], scalar: bool, chip: Chip) -> Format:
     formats = {name: launched(format_of(x, name)) for name, x in arrays.items() if not (scalar and name == "weight")}
     working = formats["start"]
-    if working not in _formats(chip):
-        raise invalid(f"start is {working}; lerp on {chip} takes {', '.join(map(str, _formats(chip)))}")
+    if working not in chip.vector.lerp_formats:
+        raise invalid(f"start is {working}; lerp on {chip} takes {', '.join(map(str, chip.vector.lerp_formats))}")
     for name, format in formats.items():
         if format != working:
             raise invalid(f"{name} must have start's dtype {arrays['start'].dtype}, got {arrays[name].dtype}")
@@ -118,7 +116,7 @@ def _output_format(out: np.ndarray | None, out_dtype: Any, working: Format, scal
         if out_dtype is not None and format != format_of(out, "out"):
             raise invalid(f"out is {out.dtype}, but out_dtype is {format}")
         format = format_of(out, "out")
-    allowed = (*_formats(chip), FLOAT64) if scalar else (working,)
+    allowed = (*chip.vector.lerp_formats, FLOAT64) if scalar else (working,)
     if format not in allowed:
         name, weight = "out_dtype" if out is None else "out", "a scalar" if scalar else "an array"
         raise invalid(f"{name} is {format}; with {weight} weight, lerp on {chip} gives {', '.join(map(str, allowed))}")
@@ -142,3 +140,34 @@ def _scalar_steps(working: Format, chip: Chip) -> Steps:
 def _claims(chip: Chip, scalar: bool) -> tuple[Claim, ...]:
     multiply_add = chip.claim("fused_multiply_add") if chip.fused_multiply_add else _UNFUSED
     return (_FORMULA, multiply_add, chip.claim("lerp_rounds_scalar")) if scalar else (_FORMULA, multiply_add)
+
+
+def _routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+    yield Route("always from start", run=partial(_step_by_step, plan, arguments, FLOAT32, np.inf))
+
+
+def _mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+    explanation = "The operands start and end were exchanged, or the weight was 1 - weight"
+    yield Mistake("swapped_operands", explanation, {"start": arguments["end"], "end": arguments["start"]})
+    if plan.output_steps:
+        narrow = plan.output_steps[0].format
+        for switch, words in ((0.5, "as in the vendor's high_performance mode"), (np.inf, "always going from start")):
+            run = partial(_step_by_step, plan, arguments, narrow, switch)
+            yield Mistake("output_precision", f"Every step was rounded to {narrow}, {words}", run=run)
+
+
+def _step_by_step(plan: Plan, arguments: Arguments, format: Format, switch: float) -> np.ndarray:
+    """Lerp with every step rounded to `format`, going from `end` for weights of `switch` and above."""
+
+    def rounded(x: Any) -> np.ndarray:
+        return widen(cast(x, format))
+
+    def formula(start: np.ndarray, end: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        difference = rounded(end - start)
+        from_start, from_end = start + rounded(weight * difference), end - rounded(rounded(1 - weight) * difference)
+        return rounded(np.where(weight < switch, from_start, from_end))
+
+    operands = [
+        convert(as_array(arguments[name], name), *steps, to=FLOAT32) for name, steps in plan.operand_steps.items()
+    ]
+    return cast(elementwise_reference(formula, *operands), plan.format)

@@ -20,7 +20,7 @@ from cubesim.errors import invalid
 from cubesim.formats.catalog import Format
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Window
-from cubesim.jit.crew import share
+from cubesim.jit.spin_pool import spread
 from cubesim.jit.target import target
 from cubesim.jit.threads import SCRATCH_BYTES, abandoned, for_each, scratch, thread_count
 from cubesim.jit.values import F32
@@ -125,11 +125,11 @@ class Product:
             self._run_interruptibly(layout, threads, addresses)
         elif threads == 1:
             memory = scratch()
-            nest.run(0, memory.address, layout.address, layout.tasks, 0, self._depth, *addresses)
+            nest.run(0, memory, layout.address, layout.tasks, 0, self._depth, *addresses)
         else:
             piece_tasks = -(-layout.tasks // (_PIECES_PER_THREAD * threads))
             arguments = (layout.address, piece_tasks, 0, self._depth, *addresses)
-            share(nest, -(-layout.tasks // piece_tasks), threads, *arguments)
+            spread(nest, -(-layout.tasks // piece_tasks), threads, *arguments)
         return out
 
     def _run_interruptibly(self, layout: _Layout, threads: int, addresses: tuple[int, ...]) -> None:
@@ -142,9 +142,7 @@ class Product:
             memory = scratch(layout.scratch_bytes)
             for k in range(0, self._depth, stretch):
                 if not abandoned():
-                    run(
-                        piece, memory.address, layout.address, piece_tasks, k, min(k + stretch, self._depth), *addresses
-                    )
+                    run(piece, memory, layout.address, piece_tasks, k, min(k + stretch, self._depth), *addresses)
 
         for_each(-(-layout.tasks // piece_tasks), run_piece)
 

@@ -6,53 +6,60 @@ repeated value; a tile of any other array is staged in a buffer first.
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from cubesim.jit.compiler import Body, kernel
-from cubesim.jit.crew import ARGUMENTS, share
-from cubesim.jit.flow import Variable, branch, call, loop, when
-from cubesim.jit.memory import Pointer, local_array
+from cubesim.jit.flow import Variable, branch, loop
+from cubesim.jit.integers import ceil_div
+from cubesim.jit.loops import address_of, call, numba_kernel, stack
+from cubesim.jit.memory import Pointer
+from cubesim.jit.records import pack
+from cubesim.jit.spin_pool import ARGUMENTS, Arguments, spread
 from cubesim.jit.target import target
-from cubesim.jit.threads import for_each, thread_count
-from cubesim.jit.values import I32, I64, U8, Type, Value, constant, minimum, vector, where
+from cubesim.jit.threads import thread_count
+from cubesim.jit.values import I32, I64, Type, Value, constant, vector, where
 
-_MOST_ARRAYS = ARGUMENTS - 2
 _BUFFER_BYTES = 1 << 15
 _TILE_ELEMENTS = 1 << 14
 _TRANSPOSED_WIDTH = 64
 _NARROW = 8  # rows up to this long are run end to end as one
-_PIECES = 16
+_PIECES = 64  # at least, as far as there are tiles
+_PIECE_ELEMENTS = 1 << 20
 _THREAD_ELEMENTS = 1 << 16  # fewer are not worth a thread
 _UNINTERRUPTED_ELEMENTS = 1 << 22
-
-
-class _Walk(NamedTuple):
-    """The first words of a layout. An `_Access` for each array follows, then each axis's tile count and strides."""
-
-    formula: Any
-    arrays: Any
-    axes: Any
-    tiles: Any
-    piece_tiles: Any
-    columns: Any
-    rows: Any
-    width: Any
-    height: Any
-    joins_rows: Any
 
 
 class _Access(NamedTuple):
     """How an array's tile lies in memory, and how the formula sees it. Distances are in bytes."""
 
-    copier: Any  # 0 unless the tile is staged
-    buffer: Any
-    step: Any
-    row_step: Any
-    seen_step: Any
-    seen_row_step: Any
+    copier: int  # 0 unless the tile is staged
+    buffer: int
+    step: int
+    row_step: int
+    seen_step: int
+    seen_row_step: int
+
+
+@dataclass(frozen=True)
+class _Walk:
+    formula: int
+    arrays: int  # the output, then the inputs
+    accesses: tuple[_Access, ...]
+    tiles: int
+    piece_tiles: int
+    # The grid of tiles. Its first two axes are the columns and the rows.
+    axes: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]  # [axes, arrays]
+    columns: int
+    rows: int
+    width: int
+    height: int
+    joins_rows: int
 
 
 def elementwise(
@@ -66,15 +73,12 @@ def elementwise(
     size, arrays = out.size, (out, *inputs)
     if not size:
         return out
-    layout, pieces = _layout(formula, settings, tuple([(x.shape, x.strides, x.itemsize) for x in arrays]))
-    arguments = [x.ctypes.data for x in (layout, *arrays)] + [0] * (_MOST_ARRAYS - len(arrays))
-    walk = _walk_kernel()
-    if size > _UNINTERRUPTED_ELEMENTS:
-        for_each(pieces, lambda piece: walk.run(piece, 0, 1, *arguments))
-    elif size < 2 * _THREAD_ELEMENTS or (threads := thread_count()) == 1:
-        walk.run(0, 0, pieces, *arguments)
+    walk, pieces = _plan(formula, settings, tuple([(x.shape, x.strides, x.itemsize) for x in arrays]))
+    if pieces == 1:
+        _walk.run(0, 0, walk, *arrays)
     else:
-        share(walk, pieces, min(threads, size // _THREAD_ELEMENTS), 1, *arguments)
+        threads = min(thread_count(), size // _THREAD_ELEMENTS)
+        spread(_walk, pieces, threads, walk, *arrays, brief=size <= _UNINTERRUPTED_ELEMENTS)
     return out
 
 
@@ -88,12 +92,12 @@ def _unchanged(code: Value) -> Value:
 
 
 @lru_cache(maxsize=1024)
-def _layout(
+def _plan(
     formula: Callable[..., Value],
     settings: tuple[Hashable, ...],
     arrays: tuple[tuple[tuple[int, ...], tuple[int, ...], int], ...],
 ) -> tuple[np.ndarray, int]:
-    """The words that describe the work to the walk, and the number of pieces."""
+    """The packed `_Walk`, and the number of pieces."""
     shapes, strides, sizes = zip(*arrays, strict=True)
     along, *others = _axes(shapes, strides)
     columns, *steps = along
@@ -118,13 +122,29 @@ def _layout(
         else _Access(0, 0, step, row_step, step, row_step)
         for i, (size, step, row_step) in enumerate(zip(staged_sizes, steps, row_steps, strict=True))
     ]
-    grid = [[-(-n // side), *(side * step for step in rest)] for (n, *rest), side in ((along, width), (down, height))]
-    grid += others
+    grid = [
+        [ceil_div(extent, side), *(side * step for step in rest)]
+        for (extent, *rest), side in ((along, width), (down, height))
+    ] + others
 
-    tiles, pieces = math.prod(axis[0] for axis in grid), max(_PIECES, math.prod(shapes[0]) // _UNINTERRUPTED_ELEMENTS)
-    piece_tiles, address = -(-tiles // pieces), _formula_kernel(formula, settings, sizes).address
-    walk = _Walk(address, len(arrays), len(grid), tiles, piece_tiles, columns, rows, width, height, joins_rows)
-    return np.array([word for part in (walk, *accesses, *grid) for word in part], np.int64), -(-tiles // piece_tiles)
+    tiles, size = math.prod(axis[0] for axis in grid), math.prod(shapes[0])
+    pieces = 1 if size < 2 * _THREAD_ELEMENTS else max(size // _PIECE_ELEMENTS, min(size // _TILE_ELEMENTS, _PIECES))
+    walk = _Walk(
+        formula=_formula_kernel(formula, settings, sizes).address,
+        arrays=len(arrays),
+        accesses=tuple(accesses),
+        tiles=tiles,
+        piece_tiles=ceil_div(tiles, pieces),
+        axes=len(grid),
+        extents=tuple([axis[0] for axis in grid]),
+        strides=tuple([stride for axis in grid for stride in axis[1:]]),
+        columns=columns,
+        rows=rows,
+        width=width,
+        height=height,
+        joins_rows=joins_rows,
+    )
+    return pack(walk), ceil_div(tiles, walk.piece_tiles)
 
 
 def _axes(shapes: Sequence[tuple[int, ...]], strides: Sequence[tuple[int, ...]]) -> list[list[int]]:
@@ -146,43 +166,40 @@ def _read_access(accesses: Pointer, array: Value | int) -> _Access:
     return _Access(*(accesses[array * len(_Access._fields) + i] for i in range(len(_Access._fields))))
 
 
-@kernel
-def _walk_kernel() -> tuple[Body, int]:
-    """Runs `count` pieces, each of which is some consecutive tiles."""
+@numba_kernel
+def _walk(piece: int, _scratch: int, walk: _Walk, arrays: Arguments) -> None:
+    """Run the formula on each tile of a piece."""
+    buffers = address_of(stack(_BUFFER_BYTES, np.uint8))
+    # For each array: where its tile starts, where the formula sees it, and which tile its buffer holds.
+    corners, seen, held = stack(ARGUMENTS, np.int64), stack(ARGUMENTS, np.int64), stack(ARGUMENTS, np.int64)
+    for array in range(walk.arrays):
+        held[array] = 0
+    for tile in range(piece * walk.piece_tiles, min((piece + 1) * walk.piece_tiles, walk.tiles)):
+        for array in range(walk.arrays):
+            corners[array] = arrays[array]
+        rest = tile
+        for axis in range(walk.axes):
+            rest, index = rest // walk.extents[axis], rest % walk.extents[axis]
+            for array in range(walk.arrays):
+                corners[array] += index * walk.strides[axis * walk.arrays + array]
+        width = min(walk.width, walk.columns - tile % walk.extents[0] * walk.width)
+        height = min(walk.height, walk.rows - tile // walk.extents[0] % walk.extents[1] * walk.height)
 
-    def body(piece: Value, _scratch: Value, count: Value, layout: Value, *arrays: Value) -> None:
-        walk = _Walk(*(Pointer(layout, I64)[i] for i in range(len(_Walk._fields))))
-        accesses = Pointer(layout, I64) + len(_Walk._fields)
-        grid, buffers = accesses + walk.arrays * len(_Access._fields), local_array(U8, _BUFFER_BYTES).address
-        bases, corners, seen, held = (local_array(I64, _MOST_ARRAYS) for _ in range(4))
-        for i, address in enumerate(arrays):
-            bases[i], held[i] = address, 0
-        for tile in loop(piece * walk.piece_tiles, minimum((piece + count) * walk.piece_tiles, walk.tiles)):
-            corners.copy_from(bases, _MOST_ARRAYS)
-            rest = Variable(tile)
-            for axis in loop(0, walk.axes):
-                entry = grid + axis * (1 + walk.arrays)
-                index, rest.value = rest.value % entry[0], rest.value // entry[0]
-                for array in loop(0, walk.arrays):
-                    corners[array] += index * entry[1 + array]
-            width = minimum(walk.width, walk.columns - tile % grid[0] * walk.width)
-            height = minimum(walk.height, walk.rows - tile // grid[0] % grid[1 + walk.arrays] * walk.height)
-            for array in loop(0, walk.arrays):
-                access = _read_access(accesses, array)
-                seen[array] = where(access.copier == 0, corners[array], buffers + access.buffer)
-                # A broadcast input meets the same tile again and again.
-                with when((access.copier != 0) & (array > 0) & (held[array] != corners[array])):
-                    source = corners[array], access.step, access.row_step
-                    call(access.copier, *source, seen[array], access.seen_step, access.seen_row_step, width, height)
-                    held[array] = where((width == walk.width) & (height == walk.height), corners[array], 0)
-            run = where(walk.joins_rows != 0, width * height, width), where(walk.joins_rows != 0, 1, height)
-            call(walk.formula, seen.address, accesses.address, *run)
-            out = _read_access(accesses, 0)
-            with when(out.copier != 0):
-                source = seen[0], out.seen_step, out.seen_row_step
-                call(out.copier, *source, corners[0], out.step, out.row_step, width, height)
-
-    return body, 2 + ARGUMENTS
+        for array in range(walk.arrays):
+            way, corner = walk.accesses[array], corners[array]
+            seen[array] = buffers + way.buffer if way.copier else corner
+            if way.copier and array > 0 and held[array] != corner:  # a broadcast input meets one tile again and again
+                staged = seen[array], way.seen_step, way.seen_row_step
+                call(way.copier, (corner, way.step, way.row_step), staged, width, height)
+                held[array] = corner if width == walk.width and height == walk.height else 0
+        if walk.joins_rows:
+            call(walk.formula, seen, walk.accesses, width * height, 1)
+        else:
+            call(walk.formula, seen, walk.accesses, width, height)
+        out = walk.accesses[0]
+        if out.copier:
+            staged = seen[0], out.seen_step, out.seen_row_step
+            call(out.copier, staged, (corners[0], out.step, out.row_step), width, height)
 
 
 @kernel

@@ -1,9 +1,9 @@
 """Spread independent pieces of work over threads."""
 
+import _thread
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
@@ -20,7 +20,7 @@ _HUGE_PAGE = 2 << 20
 class _Running(threading.local):
     # Set while the thread runs pieces, so that work nested in a piece stays on it and stops with it.
     stop: list[bool] | None = None
-    scratch: "Memory | None" = None
+    scratch: np.ndarray | None = None
 
 
 _running = _Running()
@@ -43,28 +43,42 @@ def abandoned() -> bool:
     return bool(_running.stop)
 
 
-class Memory:
-    """Uninitialised bytes, aligned for huge pages. Whoever passes `address` to a kernel must hold this meanwhile."""
-
-    def __init__(self, size: int) -> None:
-        self._bytes = np.empty(size + _HUGE_PAGE, np.uint8)
-        self.address = -(-self._bytes.ctypes.data // _HUGE_PAGE) * _HUGE_PAGE
-
-
-def scratch(size: int = SCRATCH_BYTES) -> Memory:
+def scratch(size: int = SCRATCH_BYTES) -> np.ndarray:
     """Working memory. Each thread keeps `SCRATCH_BYTES` of it, since fresh pages cost more than a small product."""
     if size > SCRATCH_BYTES:
-        return Memory(size)
+        return _on_huge_pages(size)
     if _running.scratch is None:
-        _running.scratch = Memory(SCRATCH_BYTES)
+        _running.scratch = _on_huge_pages(SCRATCH_BYTES)
     return _running.scratch
 
 
-@cache
-def pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MAX_THREADS, "cubesim")
+def _on_huge_pages(size: int) -> np.ndarray:
+    memory = np.empty(size + _HUGE_PAGE, np.uint8)
+    return memory[-memory.ctypes.data % _HUGE_PAGE :]
 
 
+class _Pool:
+    """Helper threads. Unlike a `ThreadPoolExecutor`, it takes no lock that Ctrl-C could leave held."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._size = 0
+
+    def submit(self, job: Callable[[], object], copies: int) -> None:
+        """Offer a job to this many helpers. They may come late or never, so the caller must not count on them."""
+        with suppress(RuntimeError):  # the interpreter is shutting down, or has no thread to give
+            while self._size < 2 * copies:  # as many again may be lingering in the spin pool
+                _thread.start_new_thread(self._serve, ())
+                self._size += 1
+        for _ in range(min(copies, self._size, _MAX_THREADS - self._jobs.qsize())):
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
+
+
+pool = cache(_Pool)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.cache_clear)
 
@@ -96,7 +110,7 @@ def for_each(count: int, piece: Callable[[int], object]) -> None:
             _running.stop = None
 
     def assist() -> None:
-        # A helper signs in by itself, since `submit` can queue it and still raise.
+        # A helper signs in by itself, since it may come late or never.
         working.append(True)
         try:
             drain()
@@ -112,9 +126,7 @@ def for_each(count: int, piece: Callable[[int], object]) -> None:
             left.get()
 
     try:
-        with suppress(RuntimeError):  # the interpreter is shutting down, or has no thread to give
-            for _ in range(helpers):
-                pool().submit(assist)
+        pool().submit(assist, helpers)
         drain()
         wait()
     finally:
@@ -123,5 +135,6 @@ def for_each(count: int, piece: Callable[[int], object]) -> None:
         while working:
             with suppress(KeyboardInterrupt):
                 wait()
+        piece = bool  # a job that is still queued must not keep the caller's arrays alive
     if errors:
         raise errors[0]

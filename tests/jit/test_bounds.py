@@ -12,7 +12,6 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -80,7 +79,7 @@ def guarded_allocations(at_end):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUBESIM_NUM_THREADS", "1")
         patch.setattr(np, "empty", empty)
-        patch.setattr(product, "scratch", lambda *_: SimpleNamespace(address=0))
+        patch.setattr(product, "scratch", lambda *_: 0)
         patch.setattr(product.Product, "run", run_scattered)
         yield
 

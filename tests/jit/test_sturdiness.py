@@ -77,7 +77,7 @@ def test_every_cpu_gives_the_same_bits():
 
 
 def _calls_of_three_sizes():
-    """One each for a single thread, the lingering crew and the pool."""
+    """One each for a single thread, the spin pool and the pool."""
     shapes = [(9, 20, 9), (150, 150, 150), (600, 1600, 600)]
     calls = [partial(cubesim.matmul, battery.data("fp16", m, k), battery.data("fp16", k, n)) for m, k, n in shapes]
     x, w = battery.data("fp16", 2, 16, 30, 30), battery.data("fp16", 16, 16, 3, 3)
@@ -119,26 +119,17 @@ def test_it_takes_turns_with_torch(monkeypatch):
 
 
 def test_every_piece_is_done_when_the_system_has_no_thread_to_give(monkeypatch):
-    def refuse(_):
+    def refuse(*_):
         raise RuntimeError("can't start new thread")
 
-    def piece(index):
-        if threading.current_thread() is caller:
-            busy.set()
-            taken.wait(1)
-        else:
-            taken.set()
-            time.sleep(0.1)
-        done.append(index)
-
-    caller, busy, taken, done = threading.current_thread(), threading.Event(), threading.Event(), []
-    with ThreadPoolExecutor(8) as pool:
-        pool.submit(busy.wait, PATIENCE)  # the only worker is busy at first
-        monkeypatch.setenv("CUBESIM_NUM_THREADS", "2")
-        monkeypatch.setattr(threads, "pool", lambda: pool)
-        monkeypatch.setattr(threading.Thread, "start", refuse)
-        threads.for_each(3, piece)
-        assert sorted(done) == [0, 1, 2]
+    a, done = battery.data("fp16", 150, 150), []
+    expected = cubesim.matmul(a, a)
+    monkeypatch.setenv("CUBESIM_NUM_THREADS", "2")
+    monkeypatch.setattr(threads._thread, "start_new_thread", refuse)
+    threads.pool.cache_clear()
+    threads.for_each(3, done.append)
+    assert done == [0, 1, 2]
+    assert cubesim.matmul(a, a).tobytes() == expected.tobytes()
 
 
 def test_a_failing_piece_stops_the_rest(monkeypatch):
@@ -273,7 +264,7 @@ def test_processes_may_fill_one_cache_at_once_and_mend_it(tmp_path):
         finish(process)
     intact = _entries(cache)
     assert all(name.startswith("kernel_") for name in intact)
-    run(f"cubesim.jit.compiler._compile = None; {code}", CUBESIM_CACHE_DIR=cache)
+    run(f"cubesim.jit.cache._compile = None; {code}", CUBESIM_CACHE_DIR=cache)
 
     empty, cut, flipped, misplaced, folder, other, *_ = sorted(cache.iterdir())
     empty.write_bytes(b"")

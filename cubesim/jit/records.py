@@ -1,0 +1,95 @@
+"""Typed records, which Python, numba and generated code all read by field name.
+
+A `NamedTuple` of integers is passed by value, as its fields one after another.
+
+A dataclass lives in memory and is passed by address. Each field is an `int`, a `float`, a record of either kind, or a
+`tuple[X, ...]` of integers or NamedTuples, which a kernel indexes without knowing its length. A field that is
+annotated `X | None` reads as zeros when it is `None`.
+"""
+
+import dataclasses
+import struct
+from collections.abc import Iterator
+from functools import cache
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from cubesim.jit.memory import Pointer
+from cubesim.jit.values import F64, I64, Value
+
+
+def by_value(kind: Any) -> bool:
+    return hasattr(kind, "_fields")
+
+
+def by_address(kind: Any) -> bool:
+    return dataclasses.is_dataclass(kind)
+
+
+def item_kind(kind: Any) -> Any:
+    """The X of `tuple[X, ...]`, or else None."""
+    return get_args(kind)[0] if get_origin(kind) is tuple else None
+
+
+@cache
+def fields(kind: Any) -> dict[str, Any]:
+    """Each field's kind, in order. Anything but a record has none."""
+    hints = get_type_hints(kind) if by_value(kind) or by_address(kind) else {}
+    return {name: get_args(hint)[0] if isinstance(hint, UnionType) else hint for name, hint in hints.items()}
+
+
+@cache
+def size_in_words(kind: Any) -> int:
+    return sum(map(size_in_words, fields(kind).values())) or 1
+
+
+def argument_words(kind: Any) -> int:
+    return size_in_words(kind) if by_value(kind) else 1
+
+
+def pack(record: Any) -> np.ndarray:
+    """A record's words, to pass to a kernel. They hold their own address, so a copy of them is no use."""
+    words: list[int] = []
+    sequences: list[tuple[int, Any, Any]] = []
+
+    def add(kind: Any, value: Any) -> None:
+        if value is None:
+            words.extend([0] * size_in_words(kind))
+        elif kind is int:
+            words.append(value)
+        elif kind is float:
+            words.extend(struct.unpack("q", struct.pack("d", value)))
+        elif item := item_kind(kind):
+            sequences.append((len(words), item, value))
+            words.append(0)
+        else:
+            for name, field in fields(kind).items():
+                add(field, getattr(value, name))
+
+    add(type(record), record)
+    for place, item, values in sequences:
+        words[place] = 8 * len(words)
+        for value in values:
+            add(item, value)
+    packed = np.array(words, np.int64)
+    for place, _, _ in sequences:
+        packed[place] += packed.ctypes.data
+    return packed
+
+
+def from_words(kind: Any, words: Iterator[Value]) -> Any:
+    """In generated code, the next argument."""
+    if not by_address(kind):
+        return _assemble(kind, words)
+    start = Pointer(next(words), I64)
+    return _assemble(kind, (start[i] for i in range(size_in_words(kind))))
+
+
+def _assemble(kind: Any, words: Iterator[Value]) -> Any:
+    if fields(kind):
+        return kind(*[_assemble(field, words) for field in fields(kind).values()])
+    if item_kind(kind):
+        return Pointer(next(words), I64)
+    return next(words).view(F64) if kind is float else next(words)

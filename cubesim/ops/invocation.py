@@ -1,32 +1,40 @@
 """An operator with its arguments by name, so that it can be run again with some of them changed."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from cubesim.errors import invalid
+from cubesim.errors import CubeSimError, invalid
 from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import as_array, format_of, is_tensor
 from cubesim.formats.mx import MXArray
+from cubesim.hardware.chip import Chip
 from cubesim.hardware.sparsity import SparseWeights
 from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.results import MX_VALUES, Part, parts_of
+from cubesim.ops.traits import Mistake, Route
 
 
 @dataclass(frozen=True, eq=False)
 class Invocation:
+    """With a `part`, it stands for that one of the operator's several results."""
+
     operator: Operator[Any]
     arguments: Mapping[str, Any]
+    part: Part | None = None
 
     @cached_property
     def call(self) -> Call:
         # aclnn's outputs are among its arguments, and no two calls may share one.
         arguments = {name: _own_copies(x) if type(x) is tuple else x for name, x in self.arguments.items()}
         bound = inspect.BoundArguments(self.operator.__signature__, arguments)
-        return self.operator.prepare(*bound.args, **bound.kwargs)
+        call = self.operator.prepare(*bound.args, **bound.kwargs)
+        return call if self.part is None else self.part.call(call)
 
     @property
     def plan(self) -> Plan:
@@ -44,14 +52,43 @@ class Invocation:
     def changed(self, **arguments: Any) -> "Invocation":
         return replace(self, arguments={**self.arguments, **arguments})
 
+    def on(self, chip: Chip) -> "Invocation":
+        """The same call on another chip, if the operator takes one."""
+        return self.changed(chip=chip) if self.takes("chip") else self
+
     def run(self) -> Any:
         return self.call.run()
 
     def reference(self) -> Any:
         return self.call.reference()
 
+    def routes(self) -> Iterable[Route]:
+        return self.call.routes(self.plan, self.with_defaults)
+
+    def result_of(self, other: Route | Mistake) -> Any:
+        """What a route or a mistake of this call gives."""
+        return self.pick(other.run()) if other.run else self.changed(**other.changes).run()
+
+    def pick(self, result: Any) -> Any:
+        """This invocation's part of a result of the whole operator."""
+        return result if self.part is None else self.part.of(result)
+
+    def split(self, result: Any, mx_fields: tuple[str, ...] = (MX_VALUES,)) -> list[tuple[Part, "Invocation"]]:
+        """Each array in this call's `result`, with an invocation that gives it alone."""
+        roles, parts = self.call.roles, parts_of(result, self.call.roles.outputs, mx_fields)
+        if roles.selector and roles.outputs:
+            return [(part, self.changed(**{roles.selector: part.name})) for part in parts]
+        if isinstance(result, np.ndarray | np.generic):
+            return [(parts[0], self)]
+        return [(part, self._narrowed(part)) for part in parts]
+
+    def _narrowed(self, part: Part) -> "Invocation":
+        narrowed = replace(self, part=part)
+        vars(narrowed)["call"] = part.call(self.call)  # preparing a composition again would run it again
+        return narrowed
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Invocation, (self.operator, self.arguments)  # the cached call holds closures
+        return Invocation, (self.operator, self.arguments, self.part)  # the cached call holds closures
 
     def __str__(self) -> str:
         """Such as "conv2d(8x64x56x56, 64x64x3x3, padding=1) in float32"."""
@@ -65,23 +102,28 @@ class Invocation:
                 words.append(text)
             elif name != "chip" and text != str(parameters[name].default):
                 words.append(f"{name}={text}")
-        return f"{self.operator.__name__}({', '.join(words)})" + f" in {usual}" * bool(usual)
+        call = f"{self.operator.__name__}({', '.join(words)})"
+        return f"{call} in {usual}" if usual else call
 
 
 def bind(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], copy: bool = True) -> Invocation:
     """None of the caller's arrays is written to. With `copy`, those that the caller could still change are copied."""
-    if not isinstance(operator, Operator):
-        named = operator if hasattr(operator, "__name__") else type(operator)
-        got = repr(operator) if isinstance(operator, str) else f"{getattr(named, '__module__', '')}.{named.__name__}"
-        raise invalid(f"op must be one of cubesim's operators, such as cubesim.matmul; got {got}")
+    from cubesim.ops.compose import Composition, as_operator  # which is built on this module
+
+    operator = as_operator(operator, *args, *kwargs.values())
     try:
         given = operator.__signature__.bind(*args, **kwargs).arguments
     except TypeError as error:
         raise invalid(f"{operator.__name__}: {error}") from None
     arguments = {name: _as_argument(x, name, copy) for name, x in given.items()}
-    if arguments.pop("out", None) is not None:
+    if not isinstance(operator, Composition) and arguments.pop("out", None) is not None:
         arguments["out_dtype"] = operator.plan(*args, **kwargs).format
-    return Invocation(operator, arguments)
+    invocation = Invocation(operator, arguments)
+    with suppress(CubeSimError):  # a survey goes on to the settings that accept these arguments
+        while delegate := invocation.call.delegate:
+            inner, given = delegate
+            invocation = Invocation(inner, {name: _as_argument(x, name, False) for name, x in given.items()})
+    return invocation
 
 
 def _as_argument(x: Any, name: str, copy: bool) -> Any:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cubesim import layouts, reference, schedules, vector
 from cubesim.errors import CubeSimError, Status
 from cubesim.formats.catalog import float4_e1m2, hifloat8
-from cubesim.formats.convert import cast
-from cubesim.formats.mx import MXArray, mx_quantize
+from cubesim.formats.mx import MXArray
 from cubesim.hardware.accumulation import Aligned, Exact, Fused, TwoStep, Window
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.chipfile import save_chip
@@ -32,7 +31,7 @@ from cubesim.ops.quant.atomic import atomic_add
 from cubesim.ops.quant.fixpipe import fixpipe
 from cubesim.ops.quant.matmul import quant_matmul
 from cubesim.ops.quant.param import pack_quant_param
-from cubesim.ops.vector.casts import to_hf32
+from cubesim.ops.vector.casts import cast, mx_quantize, to_hf32
 from cubesim.ops.vector.lerp import lerp
 from cubesim.version import __version__
 

@@ -71,6 +71,7 @@ def _run(words: list[str]) -> int:
         subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:
             command = import_module(f"cubesim.cli.{name}")
+            subparser.set_defaults(words=_hyphenated(words))  # an operator's options depend on which one is named
             command.configure(subparser)
     if not words:
         parser.print_help()

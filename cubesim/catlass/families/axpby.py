@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cubesim import vector
 from cubesim.catlass import host
 from cubesim.catlass.fills import Rand, Uniform
 from cubesim.catlass.problem import Buffer, Data, Problem, require, tolerance
@@ -14,7 +15,6 @@ from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.quant.fixpipe import fixpipe
-from cubesim.ops.vector import instructions as vector
 
 Tile = tuple[int, int, int]
 

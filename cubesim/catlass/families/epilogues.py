@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from cubesim import vector
 from cubesim.catlass import host
 from cubesim.ops.quant.fixpipe import fixpipe
-from cubesim.ops.vector import instructions as vector
 
 Step = Callable[..., np.ndarray]
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from cubesim import vector
 from cubesim.catlass import host
 from cubesim.catlass.families.epilogues import CAST, Epilogue
 from cubesim.catlass.fills import WITHIN_5, Fill, Integers, Rand
@@ -19,7 +20,6 @@ from cubesim.ops.matmul.dense import matmul
 from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.quant.fixpipe import fixpipe
 from cubesim.ops.quant.matmul import quant_matmul
-from cubesim.ops.vector import instructions as vector
 
 # Row-major, column-major, and the cube's own blocked layout.
 _LAYOUTS = {"R": "ND", "C": "transposed", "Z": "zN"}

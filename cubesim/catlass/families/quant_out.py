@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from cubesim import vector
 from cubesim.catlass import host
 from cubesim.catlass.problem import Buffer, Data, Problem, Rule
 from cubesim.formats.arrays import allocate
@@ -12,7 +13,6 @@ from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.quant.fixpipe import fixpipe
-from cubesim.ops.vector import instructions as vector
 
 Quantized = tuple[np.ndarray, np.ndarray]
 

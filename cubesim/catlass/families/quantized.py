@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from cubesim import vector
 from cubesim.catlass import host
 from cubesim.catlass.fills import UNIT, WITHIN_5, Rand
 from cubesim.catlass.problem import Buffer, Data, Problem, Rule, golden_file, rebuilt_for, require, tolerance
@@ -18,7 +19,6 @@ from cubesim.hardware.layouts import from_layout, layout_shape, to_layout
 from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.quant.fixpipe import fixpipe
 from cubesim.ops.quant.matmul import quant_matmul
-from cubesim.ops.vector import instructions as vector
 
 _BLOCK = 128
 # The scale modes for which the dequantising binary has a kernel, with whether it may take a bias.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from cubesim.errors import CubeSimError, as_integer, invalid
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, Format, get_format
 from cubesim.formats.convert import widen
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
@@ -253,7 +254,7 @@ def sparse_problems(
     Some weights have indices that no encoder makes but the device accepts. Parameters are as for `matmul_problems`.
     """
     m, n, k = (draw(extents(max_extent)) for _ in "mnk")
-    m, n, groups = _within(max_products, [m, n, -(-k // GROUP)], GROUP)
+    m, n, groups = _within(max_products, [m, n, ceil_div(k, GROUP)], GROUP)
     k = GROUP * groups
     a, w = draw(arrays(INT8, (m, k), **values)), draw(arrays(INT8, (n, k), **values))
     pattern = draw(st.sampled_from(["pruned", "thinned", "any indices"]))
@@ -285,7 +286,7 @@ def mx_problems(
     second = get_format(draw(_one_of(dtypes, "dtypes")))
     lengths = [draw(extents(max_extent)), draw(extents(max_extent)), draw(extents(max_extent, tile=BLOCK_SIZE))]
     m, n, k = _within(max_products, lengths)
-    blocks, operands = -(-k // BLOCK_SIZE), []
+    blocks, operands = ceil_div(k, BLOCK_SIZE), []
     for format, shape, axis in ((first, (m, k), 1), (second if second.bits == first.bits else first, (k, n), 0)):
         spread = draw(st.sampled_from([0, 1, 4, 20]))
         random = np.random.default_rng(draw(st.integers(0, 0xFFFF)))

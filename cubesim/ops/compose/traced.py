@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from cubesim.errors import invalid
 from cubesim.formats.mx import MXArray
 from cubesim.ops import plan
-from cubesim.ops.compose.tape import Entry, Line, Slot, Tape, leaves, mapped
+from cubesim.ops.compose.tape import Entry, Line, Slot, Tape, mapped
 from cubesim.ops.plan import Call, Operator, intercepting
 
 MAX_ENTRIES = 2_000_000
@@ -195,25 +195,40 @@ class _Numpy:
 
 def with_traced_buffers(function: Callable[..., Any], recorder: Recorder) -> Callable[..., Any]:
     """A copy of `function` in which it, and the other functions of its module, see `_Numpy` for NumPy."""
+    if isinstance(function, partial):
+        return partial(with_traced_buffers(function.func, recorder), *function.args, **function.keywords)
     if not inspect.isfunction(function):
         return function
     module, numpy = function.__globals__, _Numpy(recorder)
     names: dict[str, Any] = {}
+    copies: dict[FunctionType, FunctionType] = {}
+
+    def is_replaced(item: Any) -> bool:
+        return item is np or (type(item) is FunctionType and item.__globals__ is module)
 
     def replaced(item: Any) -> Any:
-        if type(item) is not FunctionType or item.__globals__ is not module:
+        if item is np or not is_replaced(item):
             return numpy if item is np else item
-        copy = FunctionType(item.__code__, names, item.__name__, item.__defaults__, item.__closure__)
-        copy.__kwdefaults__ = item.__kwdefaults__
-        vars(copy).update(vars(item))
-        return copy
+        if item not in copies:
+            old_cells = item.__closure__ or ()
+            cells = tuple(CellType() if is_replaced(_contents(cell)) else cell for cell in old_cells)
+            copies[item] = copy = FunctionType(item.__code__, names, item.__name__, item.__defaults__, cells)
+            copy.__kwdefaults__ = item.__kwdefaults__
+            vars(copy).update(vars(item))
+            for cell, old_cell in zip(cells, old_cells, strict=True):
+                if cell is not old_cell:
+                    cell.cell_contents = replaced(old_cell.cell_contents)
+        return copies[item]
 
     names.update({name: replaced(item) for name, item in list(module.items())})
     return replaced(function)
 
 
-def has_traced(tree: Any) -> bool:
-    return any(isinstance(each, Traced) for each in leaves(tree))
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable is not assigned yet
+        return None
 
 
 def _calling_line(outside: str = "") -> Line:

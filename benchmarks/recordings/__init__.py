@@ -1,0 +1,1 @@
+"""Published outputs of Ascend devices, rebuilt with cubesim and with rival models."""

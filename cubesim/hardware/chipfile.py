@@ -11,17 +11,17 @@ from functools import lru_cache
 from typing import Any
 
 from cubesim.atomic import atomic_write
-from cubesim.errors import CubeSimError, invalid
+from cubesim.errors import CubeSimError, about, invalid
 from cubesim.hardware.accumulation import MODELS, Accumulation, Fused, Window
 from cubesim.hardware.chip import INTEGER_KINDS, Chip, Unit
 from cubesim.hardware.chips import CHIPS
 from cubesim.hardware.evidence import Evidence
 from cubesim.hardware.parameters import check_parameter, override
+from cubesim.json_fields import check_header, check_keys, parse_json, typed
 
 FORMAT, VERSION = "cubesim-chip", 1
 MAX_BYTES = 1 << 18
 
-_JSON_TYPES = {dict: "an object", str: "text", int: "an integer", bool: "true or false"}
 _BASIS = ("evidence", "note")
 
 
@@ -63,34 +63,20 @@ def describe_model(model: Accumulation) -> dict[str, Any]:
     return {"model": model.name, **{field.name: getattr(model, field.name) for field in fields(model)}}
 
 
-def check_header(document: Any, format: str, newest: int) -> None:
-    """Refuse a document of another format, or of a version that this release does not know."""
-    if not isinstance(document, dict) or document.get("format") != format:
-        raise invalid(f'it is not a {format} file: its "format" does not say so')
-    version = document.get("version")
-    if type(version) is not int or version < 1:
-        raise invalid(f"its version must be a positive integer, got {version!r}")
-    if version > newest:
-        raise invalid(f"it has version {version}, and this cubesim reads up to {newest}; upgrade cubesim")
-
-
 @lru_cache(maxsize=32)
 def _parse(text: bytes) -> Chip:
     if len(text) > MAX_BYTES:
         raise invalid(f"it is larger than {MAX_BYTES >> 10} KiB, so it is not a chip file")
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"it is not JSON ({error})") from None
+    document = parse_json(text)
     check_header(document, FORMAT, VERSION)
-    _check_keys(document, "the file", ("format", "version", "arch", "parameters", "units"))
+    check_keys(document, "the file", ("format", "version", "arch", "parameters", "units"))
     chip = built_in(document.get("arch"))
-    for name, entry in _typed(document.get("parameters", {}), dict, "parameters").items():
-        _check_keys(entry, name, ("value", *_BASIS))
+    for name, entry in typed(document.get("parameters", {}), dict, "parameters").items():
+        check_keys(entry, name, ("value", *_BASIS))
         evidence, note = _basis(entry, name)
         chip = override(chip, evidence, note, **{name: check_parameter(name, entry.get("value"))})
     entries = document.get("units", {})
-    _check_keys(entries, "units", tuple(unit.kind for unit in chip.units))
+    check_keys(entries, "units", tuple(unit.kind for unit in chip.units))
     units = (_unit(unit, entries[unit.kind]) if unit.kind in entries else unit for unit in chip.units)
     return replace(chip, units=tuple(unit for unit in units if unit is not None))
 
@@ -99,28 +85,26 @@ def _unit(default: Unit, entry: Any) -> Unit | None:
     if entry is None:
         return None
     kind = default.kind
-    name = _typed(_typed(entry, dict, kind).get("model"), str, f"the model of {kind}")
+    name = typed(typed(entry, dict, kind).get("model"), str, f"the model of {kind}")
     if name not in MODELS:
         raise invalid(f"the model of {kind} must be one of {', '.join(MODELS)}, got {name!r}")
     known = {field.name: field.default for field in fields(MODELS[name])}
-    _check_keys(entry, kind, ("model", *known, *_BASIS))
+    check_keys(entry, kind, ("model", *known, *_BASIS))
     settings = {key: value for key, value in entry.items() if key in known}
     for key, value in settings.items():
         if isinstance(known[key], bool):
-            _typed(value, bool, f"{key} of {kind}")
+            typed(value, bool, f"{key} of {kind}")
     if settings.get("group") is None and name != "exact":
         settings["group"] = default.accumulation.group
-    try:
+    with about(kind):
         model = MODELS[name](**settings)
-    except CubeSimError as error:
-        raise invalid(f"{kind}: {error}") from None
     if kind in INTEGER_KINDS and model != Fused(default.accumulation.group):
         raise invalid(f"{kind} sums are exact, so their model cannot change, got {model}")
     if kind.startswith("mx") and isinstance(model, Window):
         raise invalid(f"window models do not cover {kind}")
     evidence, note = _basis(entry, kind)
-    if (model, evidence) == (default.accumulation, default.evidence):
-        return replace(default, note=note)  # its rivals are still open
+    if model == default.accumulation and evidence != Evidence.RECORDED:
+        return replace(default, evidence=evidence, note=note)  # only a recording rules its rivals out
     return Unit(kind, default.channel_block, model, evidence, note)
 
 
@@ -128,16 +112,4 @@ def _basis(entry: dict[str, Any], name: str) -> tuple[Evidence, str]:
     level = entry.get("evidence", Evidence.ASSUMED)
     if level not in tuple(Evidence):
         raise invalid(f"the evidence for {name} must be one of {', '.join(Evidence)}, got {level!r}")
-    return Evidence(level), _typed(entry.get("note", ""), str, f"the note on {name}")
-
-
-def _typed(value: Any, expected: type, name: str) -> Any:
-    if type(value) is not expected:
-        raise invalid(f"{name} must be {_JSON_TYPES[expected]}, got {value!r}")
-    return value
-
-
-def _check_keys(entry: Any, name: str, known: tuple[str, ...]) -> None:
-    for key in _typed(entry, dict, name):
-        if key not in known:
-            raise invalid(f"{name} has the unknown key {key!r}; it takes {', '.join(known)}")
+    return Evidence(level), typed(entry.get("note", ""), str, f"the note on {name}")

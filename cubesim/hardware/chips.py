@@ -1,12 +1,13 @@
 """The chips that cubesim knows."""
 
 from cubesim.formats.catalog import Rounding
-from cubesim.hardware.accumulation import Aligned, Fused
+from cubesim.hardware.accumulation import Aligned, Fused, TwoStep
 from cubesim.hardware.chip import Chip, Unit
 from cubesim.hardware.evidence import Evidence, Support
 from cubesim.hardware.stock import attention, conv, matmul, vector
 
-DOCUMENTED, SOURCE, FITTED, ASSUMED = Evidence.DOCUMENTED, Evidence.SOURCE, Evidence.FITTED, Evidence.ASSUMED
+RECORDED, DOCUMENTED, SOURCE = Evidence.RECORDED, Evidence.DOCUMENTED, Evidence.SOURCE
+FITTED, ASSUMED = Evidence.FITTED, Evidence.ASSUMED
 
 _SHARED_SUPPORT = (
     Support("matmul_hf32_rounding", SOURCE, "MatMulV3 sets the ties-away bit"),
@@ -18,7 +19,7 @@ _SHARED_SUPPORT = (
     Support("fixpipe_scales_any_float", DOCUMENTED),
 )
 _CLAMP = "that it clamps after each group is assumed"
-_AS_FP32 = "same adder as fp32"
+_RESNET = "a 2-D convolution, on a chip inferred to be of this family"
 _AS_MX = "same path as MX fp8"
 
 ASCEND_910B = Chip(
@@ -27,7 +28,7 @@ ASCEND_910B = Chip(
     soc_names=(
         *("Ascend910B", "Ascend910B1", "Ascend910B2", "Ascend910B2C", "Ascend910B3", "Ascend910B4", "Ascend910B4-1"),
         *("Ascend910_93", "Ascend910_9391", "Ascend910_9392", "Ascend910_9381", "Ascend910_9382"),
-        *("Ascend910_9372", "Ascend910_9362"),
+        *("Ascend910_9372", "Ascend910_9362", "Ascend910_9363"),
     ),
     cores=24,
     fused_multiply_add=False,
@@ -38,21 +39,21 @@ ASCEND_910B = Chip(
     hf32_fraction_bits=11,
     fixpipe_shifts=True,
     units=(
-        Unit("fp16", 16, Fused(16), ASSUMED, _AS_FP32, (Aligned(16),)),
-        Unit("bf16", 16, Fused(16), ASSUMED, _AS_FP32, (Aligned(16),)),
+        Unit("fp16", 16, Fused(16), RECORDED, "a 910B3's GEMM, bit for bit, with subnormal operands kept"),
+        Unit("bf16", 16, Fused(16), FITTED, "matches a device's ratio of bf16 to fp32 error", (TwoStep(16),)),
         Unit("fp32", 8, Fused(4), FITTED, "matches how often a device differed from a sequential sum"),
-        Unit("hf32", 8, Fused(8), ASSUMED, _AS_FP32, (Aligned(8),)),
+        Unit("hf32", 8, Fused(8), FITTED, "two outputs of a convolution, bit for bit", (Fused(4), TwoStep(8))),
         Unit("int8", 32, Fused(32), DOCUMENTED, _CLAMP),
         Unit("int4", 64, Fused(64), DOCUMENTED, _CLAMP),
         Unit("sparse", 32, Fused(32), DOCUMENTED, _CLAMP),
     ),
     support=(
-        Support("cores", DOCUMENTED, "20 or 24 by part; only K schedules depend on it"),
-        Support("hf32_fraction_bits", SOURCE),
-        Support("conv_hf32_rounding", ASSUMED, "read from the 3-D kernel; the 1-D and 2-D kernels are not public"),
+        Support("cores", SOURCE, "20 or 24 by part; only K schedules depend on it"),
+        Support("hf32_fraction_bits", RECORDED, _RESNET),
+        Support("conv_hf32_rounding", RECORDED, _RESNET),
         *_SHARED_SUPPORT,
-        Support("fused_multiply_add", DOCUMENTED, "shown for fp16, assumed for fp32"),
-        Support("vector_flushes_subnormals", ASSUMED, "no accuracy table is published"),
+        Support("fused_multiply_add", RECORDED, "two fp32 GEMVs, bit for bit; documented for fp16"),
+        Support("vector_flushes_subnormals", RECORDED, "fp32 exp and 1/x keep subnormals"),
     ),
 )
 
@@ -71,8 +72,8 @@ ASCEND_950 = Chip(
     lerp_rounds_scalar=False,
     fixpipe_scales_any_float=True,
     units=(
-        Unit("fp16", 16, Fused(16), ASSUMED, "", (Aligned(16),)),
-        Unit("bf16", 16, Fused(16), ASSUMED, "", (Aligned(16),)),
+        Unit("fp16", 16, Fused(16), ASSUMED, "29 of 30 printed outputs; one is unexplained", (TwoStep(16),)),
+        Unit("bf16", 16, Fused(16), FITTED, "matches how often a device differed from a CPU", (TwoStep(16),)),
         Unit("fp32", 8, Fused(1), ASSUMED, "a recorded gap to a CPU result is too small for truncation"),
         Unit("hf32", 8, Fused(8), ASSUMED, "", (Aligned(8),)),
         Unit("fp8", 32, Aligned(32), ASSUMED, _AS_MX, (Fused(32),)),
@@ -85,7 +86,7 @@ ASCEND_950 = Chip(
         Unit("int8", 32, Fused(32), DOCUMENTED, _CLAMP),
     ),
     support=(
-        Support("cores", ASSUMED, "varies by part; only K schedules depend on it"),
+        Support("cores", SOURCE, "4 to 36 by part; only K schedules depend on it"),
         Support("hf32_fraction_bits", DOCUMENTED),
         Support("conv_hf32_rounding", SOURCE, "forward kernels; assumed for transposed and backward"),
         *_SHARED_SUPPORT,
@@ -97,7 +98,7 @@ ASCEND_950 = Chip(
 ASCEND_910 = Chip(
     name="910",
     arch=1001,
-    soc_names=("Ascend910", "Ascend910A"),
+    soc_names=("Ascend910", "Ascend910A", "Ascend910ProA", "Ascend910PremiumA", "Ascend910ProB"),
     cores=32,
     fused_multiply_add=False,
     # Its cube is not modelled: with no units, every cube operator refuses it before these are read.
@@ -113,5 +114,13 @@ ASCEND_910 = Chip(
 
 CHIPS = (ASCEND_910B, ASCEND_950, ASCEND_910)
 
-# Parts with fewer cube cores than their family's record.
-PART_CORES = dict.fromkeys(("Ascend910B3", "Ascend910B4", "Ascend910B4-1", "Ascend910_9372", "Ascend910_9362"), 20)
+# Cube cores, from the vendor's platform files, of the parts that differ from their family's record.
+PART_CORES = {
+    **dict.fromkeys(("Ascend910B3", "Ascend910B4", "Ascend910B4-1"), 20),
+    **dict.fromkeys(("Ascend910_9372", "Ascend910_9362", "Ascend910_9363"), 20),
+    "Ascend910ProB": 30,
+}
+# A 950 part is named like Ascend950PR_9579, and its count follows from how the suffix starts.
+CORES_BY_950_SUFFIX = {"950x": 8, "950y": 8, "950z": 4, "957": 28, "958": 32, "959": 36, "95a": 36}
+# Product series and other names in common use.
+NICKNAMES = {"a2": "910b", "a3": "910_93", "910c": "910_93", "a5": "950"}

@@ -11,7 +11,7 @@ from cubesim.formats.catalog import Rounding
 from cubesim.hardware.accumulation import FMA, GPUS, MODELS, Accumulation, Window
 from cubesim.hardware.chip import FLOAT_KINDS, Chip, Unit
 from cubesim.hardware.chipfile import built_in, load_chip
-from cubesim.hardware.chips import CHIPS, PART_CORES
+from cubesim.hardware.chips import ASCEND_950, CHIPS, CORES_BY_950_SUFFIX, NICKNAMES, PART_CORES
 from cubesim.hardware.evidence import Evidence
 from cubesim.hardware.parameters import CHOSEN, HF32_ROUNDINGS, get_hf32_rounding, override
 
@@ -22,7 +22,9 @@ _BY_NAME = {
     for chip in CHIPS
     for name in (chip.name, str(chip.arch), *chip.soc_names)
 }
-_BY_NAME |= {"a2": _BY_NAME["910b"], "a3": _BY_NAME["910_93"]}  # the Atlas product series
+_BY_NAME |= {nickname: _BY_NAME[name] for nickname, name in NICKNAMES.items()}
+_950_PARTS = {start: replace(ASCEND_950, cores=cores) for start, cores in CORES_BY_950_SUFFIX.items()}
+_950_PART_NAME = re.compile(rf"(?:950pr|950dt|910)_(?=\w{{4}}x?$)({'|'.join(_950_PARTS)})")
 
 
 def get_chip(
@@ -61,9 +63,10 @@ def _named(name: Any) -> Chip:
     if isinstance(name, os.PathLike):
         return load_chip(name)
     word = re.sub(r"^(ascend|atlas|dav)[ _-]?", "", str(name).strip().lower())
-    word = re.sub(r"^(950pr|950dt)_\w{4}$", r"\1", word)
     if word in _BY_NAME:
         return _BY_NAME[word]
+    if part := _950_PART_NAME.match(word):
+        return _950_PARTS[part[1]]
     if isinstance(name, str) and (os.path.exists(name) or (name.isprintable() and name.endswith(".json"))):
         return load_chip(name)
     known = ", ".join(f"{chip.name} (arch {chip.arch})" for chip in CHIPS)

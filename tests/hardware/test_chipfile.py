@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import cubesim
 from cubesim import CubeSimError, Evidence, Fused, get_chip
 from cubesim.cli import main
-from cubesim.hardware.chipfile import save_chip
+from cubesim.hardware.chipfile import describe_model, save_chip
 from tests.probe.device import draw_device
 
 HEAD = {"format": "cubesim-chip", "version": 1, "arch": 2201}
@@ -29,6 +30,18 @@ def write(path, **entries):
 def test_a_saved_chip_comes_back_equal(tmp_path, chip):
     save_chip(tmp_path / "chip", chip)
     assert get_chip(tmp_path / "chip") == get_chip(str(tmp_path / "chip")) == chip
+
+
+def test_a_file_of_release_0_1_0_keeps_its_values_and_evidence():
+    path = Path(__file__).with_name("chip_0.1.0.json")
+    stored, chip = json.loads(path.read_text()), get_chip(path)
+    claims = {claim.subject: claim for claim in chip.claims()}
+    for name, entry in stored["parameters"].items():
+        assert (getattr(chip, name), claims[name].evidence, claims[name].note) == tuple(entry.values())
+    for kind, entry in stored["units"].items():
+        unit = chip.unit(kind)
+        assert {**describe_model(unit.accumulation), "evidence": unit.evidence, "note": unit.note} == entry
+    assert (chip.cores, chip.matmul, chip.vector) == (20, get_chip().matmul, get_chip().vector)
 
 
 def test_what_a_file_leaves_out_is_built_in(tmp_path):

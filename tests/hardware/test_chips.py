@@ -13,10 +13,28 @@ from cubesim.cli import main
         *(("910b", "910b", 24), ("910B", "910b", 24), (2201, "910b", 24), ("Ascend910_9391", "910b", 24)),
         *(("Atlas A2", "910b", 24), ("a3", "910b", 24)),
         *(("Ascend910B3", "910b", 20), ("Ascend950PR", "950", 32), (3510, "950", 32), (950, "950", 32)),
+        *(("A5", "950", 32), ("910C", "910b", 24), ("Ascend910_9363", "910b", 20), ("Ascend910ProB", "910", 30)),
+        *(("Ascend950PR_9579", "950", 28), ("Ascend950PR_957bx", "950", 28), ("Ascend950DT_9581x", "950", 32)),
+        *(("Ascend950DT_95A1", "950", 36), ("950pr_9599", "950", 36), ("Ascend950DT_950y", "950", 8)),
+        ("Ascend950PR_950z", "950", 4),
     ],
 )
 def test_names(name, family, cores):
     assert (get_chip(name).name, get_chip(name).cores) == (family, cores)
+
+
+def test_adders_that_a_device_ruled_out_are_no_rivals():
+    assert (get_chip().unit("fp16").evidence, get_chip().unit("fp16").rivals) == (Evidence.RECORDED, ())
+    open_kinds = [("910b", "bf16"), ("910b", "hf32"), ("950", "fp16"), ("950", "bf16")]
+    for chip, kind in open_kinds:
+        rivals = get_chip(chip).unit(kind).rivals
+        assert rivals and not any(isinstance(rival, Aligned) for rival in rivals)
+
+
+def test_a_stock_kernels_field_needs_its_evidence():
+    assert get_chip("950").matmul.claim("tiling").evidence == Evidence.SOURCE
+    with pytest.raises(TypeError, match="tiling"):
+        dataclasses.replace(get_chip().matmul, support=get_chip().matmul.support[1:])
 
 
 def test_records_are_frozen_and_overrides_lose_their_evidence():
@@ -34,6 +52,7 @@ def test_records_are_frozen_and_overrides_lose_their_evidence():
     "bad",
     [
         lambda: get_chip("310p"),
+        lambda: get_chip("Ascend950PR_9561"),  # no count is known for it
         lambda: get_chip(cores=0),
         lambda: get_chip(hf32_rounding="floor"),
         lambda: get_chip(accumulation="volta"),

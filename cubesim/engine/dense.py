@@ -12,8 +12,8 @@ from cubesim.engine.schedules import Partial, Region
 from cubesim.engine.store import Storing
 from cubesim.engine.views import Strided, View, strided
 from cubesim.formats.arrays import allocate
+from cubesim.formats.blocks import ALL, Chunk, chunks, part
 from cubesim.formats.catalog import FLOAT32
-from cubesim.formats.tiles import ALL, Tile, part, small_tiles
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.threads import for_each
 from cubesim.jit.values import F32, Value
@@ -72,29 +72,29 @@ def multiply_regions(
     start = None if c is None else np.broadcast_to(c, out.shape)
     storing = Storing(FLOAT32, recipe.output_steps, recipe.format)
 
-    def accumulate(tile: Tile, partial: Partial, initial: np.ndarray | None, into: np.ndarray) -> None:
-        of_a, of_b = (*tile[:-1], ALL), (*tile[:-2], ALL, tile[-1])
+    def accumulate(chunk: Chunk, partial: Partial, initial: np.ndarray | None, into: np.ndarray) -> None:
+        of_a, of_b = (*chunk[:-1], ALL), (*chunk[:-2], ALL, chunk[-1])
         left, right = part(a, of_a), part(b, of_b)
         if recipe.arithmetic.is_exact:  # order cannot matter, and a partial's ranges leave no gap
             partial = (range(min(ks.start for ks in partial), max(ks.stop for ks in partial)),)
         for ks in partial:
-            depth = slice(ks.start, ks.stop)
+            k_block = slice(ks.start, ks.stop)
             blocks = slice(ks.start // MX_BLOCK, None if ks.stop == a.shape[-1] else ks.stop // MX_BLOCK)
             some_scales = scales and (part(scales[0], of_a)[..., blocks], part(scales[1], of_b)[..., blocks, :])
-            multiply(recipe.raw, left[..., depth], right[..., depth, :], initial, into, some_scales)
+            multiply(recipe.raw, left[..., k_block], right[..., k_block, :], initial, into, some_scales)
             initial = into
 
-    def run_tile(tile: Tile, first: Partial, *others: Partial) -> None:
-        total, term = allocate((2, *out[tile].shape), FLOAT32)
-        accumulate(tile, first, None if start is None else start[tile], total)
+    def run_chunk(chunk: Chunk, first: Partial, *others: Partial) -> None:
+        total, term = allocate((2, *out[chunk].shape), FLOAT32)
+        accumulate(chunk, first, None if start is None else start[chunk], total)
         for partial in others:
-            accumulate(tile, partial, None, term)
+            accumulate(chunk, partial, None, term)
             elementwise(_add, (), [total, term], total)
-        elementwise(Storing.code, (storing,), [total], out[tile])
+        elementwise(Storing.code, (storing,), [total], out[chunk])
 
     def run_region(region: Region) -> None:
-        for *batch, rows, columns in small_tiles(out[..., region.rows, region.columns].shape, out.ndim - 2):
-            run_tile((*batch, _within(region.rows, rows), _within(region.columns, columns)), *region.partials)
+        for *batch, rows, columns in chunks(out[..., region.rows, region.columns].shape, out.ndim - 2):
+            run_chunk((*batch, _within(region.rows, rows), _within(region.columns, columns)), *region.partials)
 
     if out.size <= _LARGEST_PARALLEL_REGION * len(regions):
         for_each(len(regions), lambda index: run_region(regions[index]))

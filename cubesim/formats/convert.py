@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cubesim.errors import invalid
-from cubesim.formats.arrays import allocate, as_array, format_of, tensors_in_tensors_out
+from cubesim.formats.arrays import allocate, as_array, format_of
 from cubesim.formats.catalog import FLOAT16, FLOAT32, FLOAT64, Format, Rounding, get_format, get_rounding
 from cubesim.formats.codec import decode, decode_integer, encode, storage_type
 from cubesim.formats.rounding import Conversion, integer_to_float64, round_to, round_to_integer
@@ -15,23 +15,22 @@ from cubesim.jit.target import target
 from cubesim.jit.values import F16, F32, F64, I64, Value, maximum, minimum, where
 
 
-@tensors_in_tensors_out
 def cast(x: Any, dtype: Any, *, rounding: str | None = None, saturate: bool | None = None) -> np.ndarray:
-    """Convert `x` to `dtype` with one rounding, as the vector unit's Cast does.
+    """The arithmetic of the `cast` operator."""
+    x, format = as_array(x, "x"), get_format(dtype)
+    settings = cast_settings(format_of(x, "x"), format, rounding, saturate)
+    return elementwise(cast_formula, settings, [x], allocate_like(x, format))
 
-    `rounding` defaults to the format's usual mode: "away" for hifloat8, "truncate" for e8m0, otherwise "even".
 
-    Floats overflow to Inf (e4m3fn to NaN). With `saturate=True`, overflow and Inf give the largest value and NaN
-    gives 0. The 4-bit floats always saturate; float32 and float64 never do. Zero keeps its sign where it has one.
-    Integers saturate; with `saturate=False` they keep the low bits of finite values. NaN gives 0 either way.
-    """
-    x = as_array(x, "x")
-    source, format = format_of(x, "x"), get_format(dtype)
+def cast_settings(
+    source: Format, format: Format, rounding: str | None, saturate: bool | None
+) -> tuple[Format, Format, Rounding, bool]:
+    """The settings of `cast_formula`, checked and with their defaults."""
     mode = format.usual_rounding if rounding is None else get_rounding(rounding)
     if mode is Rounding.HYBRID and (not format.taper or source == FLOAT64 or (source.is_integer and source.bits > 16)):
         raise invalid(f"hybrid rounding takes float32 or narrower to hifloat8, got {source} to {format}")
     saturate = format.is_integer if saturate is None else bool(saturate) and (format.is_integer or format.bits < 32)
-    return elementwise(_cast_formula, (source, format, mode, saturate), [x], allocate_like(x, format))
+    return source, format, mode, saturate
 
 
 def convert(x: np.ndarray, *conversions: Conversion, to: Format | None = None) -> np.ndarray:
@@ -72,7 +71,7 @@ def convert_code(source: Format, conversions: tuple[Conversion, ...], format: Fo
     return encode(convert_value(decode(code, source), conversions), format)
 
 
-def _cast_formula(source: Format, format: Format, rounding: Rounding, saturate: bool, code: Value) -> Value:
+def cast_formula(source: Format, format: Format, rounding: Rounding, saturate: bool, code: Value) -> Value:
     if source.is_integer and format.is_integer:
         return _integer_to_integer(decode_integer(code, source), source, format, saturate)
     if source.is_integer and source.bits == 64:

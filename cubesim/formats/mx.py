@@ -15,6 +15,7 @@ import numpy as np
 from cubesim.errors import CubeSimError, as_integer, invalid
 from cubesim.formats.arguments import as_axis, as_bytes, as_shape
 from cubesim.formats.arrays import as_array, bits_of, format_of
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import (
     BFLOAT16,
     E1M2,
@@ -79,7 +80,7 @@ class MXArray:
         """From the device's two buffers, flat or shaped. 4-bit elements are packed along the last axis."""
         format, shape = get_element_format(dtype), as_shape(shape)
         axis, block_size = as_axis(axis, len(shape)), _block_size(block_size)
-        data = _shaped(as_bytes(data, "data", format), (*shape[:-1], -(-shape[-1] * format.bits // 8)), "data")
+        data = _shaped(as_bytes(data, "data", format), (*shape[:-1], ceil_div(shape[-1] * format.bits, 8)), "data")
         scales = _shaped(as_bytes(scales, "scales", E8M0), _scales_shape(shape, axis, block_size), "scales")
         elements = unpack_nibbles(data, format, shape[-1]) if format.bits == 4 else data.view(format.dtype)
         return cls(elements, scales, axis, block_size)
@@ -95,7 +96,7 @@ class MXArray:
         if blocks % 2:
             spare = np.full((*before, 1, *after), as_integer(pad, "pad", 0, 255), np.uint8)
             scales = np.concatenate([scales, spare], axis)
-        paired = np.moveaxis(scales.reshape(*before, -(-blocks // 2), 2, *after), axis + 1, -1)
+        paired = np.moveaxis(scales.reshape(*before, ceil_div(blocks, 2), 2, *after), axis + 1, -1)
         if not paired.flags.c_contiguous:
             paired, halves = np.empty(paired.shape, np.uint8), paired
             # One copy would run its inner loop over the two bytes of a pair.
@@ -126,7 +127,11 @@ class MXArray:
         return pack_nibbles(self.elements) if self.format.bits == 4 else np.ascontiguousarray(bits_of(self.elements))
 
     def block_scales(self) -> np.ndarray:
-        """The scale bytes as uint8, one per block along `axis`, the spare byte of an odd last pair included."""
+        """The scale bytes as uint8, one per block along `axis`."""
+        return self.paired_scales()
+
+    def paired_scales(self) -> np.ndarray:
+        """`block_scales()`, followed by the spare byte of an odd last pair, which the cube also reads."""
         shape = list(self.shape)
         shape[self.axis] = 2 * self.scales.shape[self.axis]
         return np.moveaxis(bits_of(self.scales), -1, self.axis + 1).reshape(shape)
@@ -174,7 +179,7 @@ class MXArray:
         start, stop, step = item.indices(self.shape[self.axis]) if isinstance(item, slice) else (0, 0, 0)
         if step != 1 or (start % pair and start < stop):
             raise invalid(f"the block axis {self.axis} takes a slice from a multiple of {pair}, got {item!r}")
-        items[position] = slice(start // pair, -(-stop // pair) if start < stop else 0)
+        items[position] = slice(start // pair, ceil_div(stop, pair) if start < stop else 0)
         axis = sum(item is None or isinstance(item, slice) for item in items[:position])
         return MXArray(elements, self.scales[tuple(items)], axis, self.block_size)
 
@@ -276,7 +281,7 @@ def _block_size(block_size: Any) -> int:
 
 
 def _scales_shape(shape: tuple[int, ...], axis: int, block_size: int) -> tuple[int, ...]:
-    return (*shape[:axis], -(-shape[axis] // (2 * block_size)), *shape[axis + 1 :], 2)
+    return (*shape[:axis], ceil_div(shape[axis], 2 * block_size), *shape[axis + 1 :], 2)
 
 
 def _shaped(data: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:

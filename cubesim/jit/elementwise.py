@@ -1,14 +1,14 @@
 """Apply a vector formula to every element of broadcast arrays, in one pass.
 
-The arrays are walked in two-dimensional tiles. A formula's own kernel only meets rows that are contiguous or one
-repeated value; a tile of any other array is staged in a buffer first.
+The arrays are walked in two-dimensional chunks. A formula's own kernel only meets rows that are contiguous or one
+repeated value; a chunk of any other array is staged in a buffer first.
 """
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,20 +23,22 @@ from cubesim.jit.target import target
 from cubesim.jit.threads import thread_count
 from cubesim.jit.values import I32, I64, Type, Value, constant, vector, where
 
+Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], int]  # an array's shape, strides and item size
+
 _BUFFER_BYTES = 1 << 15
-_TILE_ELEMENTS = 1 << 14
+_CHUNK_ELEMENTS = 1 << 14
 _TRANSPOSED_WIDTH = 64
 _NARROW = 8  # rows up to this long are run end to end as one
-_PIECES = 64  # at least, as far as there are tiles
+_PIECES = 64  # at least, as far as there are chunks
 _PIECE_ELEMENTS = 1 << 20
 _THREAD_ELEMENTS = 1 << 16  # fewer are not worth a thread
 _UNINTERRUPTED_ELEMENTS = 1 << 22
 
 
 class _Access(NamedTuple):
-    """How an array's tile lies in memory, and how the formula sees it. Distances are in bytes."""
+    """How an array's chunk lies in memory, and how the formula sees it. Distances are in bytes."""
 
-    copier: int  # 0 unless the tile is staged
+    copier: int  # 0 unless the chunk is staged
     buffer: int
     step: int
     row_step: int
@@ -49,9 +51,9 @@ class _Walk:
     formula: int
     arrays: int  # the output, then the inputs
     accesses: tuple[_Access, ...]
-    tiles: int
-    piece_tiles: int
-    # The grid of tiles. Its first two axes are the columns and the rows.
+    chunks: int
+    piece_chunks: int
+    # The grid of chunks. Its first two axes are the columns and the rows.
     axes: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]  # [axes, arrays]
@@ -70,15 +72,8 @@ def elementwise(
     The formula takes and returns vectors of raw bits (unsigned integers of each array's item size). It is compiled
     once per settings, so it must be a module-level function. `out` may be an input, but must not overlap one otherwise.
     """
-    size, arrays = out.size, (out, *inputs)
-    if not size:
-        return out
-    walk, pieces = _plan(formula, settings, tuple([(x.shape, x.strides, x.itemsize) for x in arrays]))
-    if pieces == 1:
-        _walk.run(0, 0, walk, *arrays)
-    else:
-        threads = min(thread_count(), size // _THREAD_ELEMENTS)
-        spread(_walk, pieces, threads, walk, *arrays, brief=size <= _UNINTERRUPTED_ELEMENTS)
+    arrays = (out, *inputs)
+    prepare(formula, settings, tuple([(x.shape, x.strides, x.itemsize) for x in arrays]))(*arrays)
     return out
 
 
@@ -92,12 +87,25 @@ def _unchanged(code: Value) -> Value:
 
 
 @lru_cache(maxsize=1024)
+def prepare(
+    formula: Callable[..., Value], settings: tuple[Hashable, ...], arrays: tuple[Layout, ...]
+) -> Callable[..., object]:
+    """`elementwise` as a function of `(out, *inputs)`, which must have exactly these layouts."""
+    size = math.prod(arrays[0][0])
+    if not size:
+        return lambda *_: None
+    if size < 2 * _THREAD_ELEMENTS:
+        return partial(_walk.run, 0, 0, pack(_plan(formula, settings, arrays, 1)))
+    walk = _plan(formula, settings, arrays, max(size // _PIECE_ELEMENTS, min(size // _CHUNK_ELEMENTS, _PIECES)))
+    packed, pieces, brief = pack(walk), ceil_div(walk.chunks, walk.piece_chunks), size <= _UNINTERRUPTED_ELEMENTS
+    return lambda *data: spread(
+        _walk, pieces, min(thread_count(), size // _THREAD_ELEMENTS), packed, *data, brief=brief
+    )
+
+
 def _plan(
-    formula: Callable[..., Value],
-    settings: tuple[Hashable, ...],
-    arrays: tuple[tuple[tuple[int, ...], tuple[int, ...], int], ...],
-) -> tuple[np.ndarray, int]:
-    """The packed `_Walk`, and the number of pieces."""
+    formula: Callable[..., Value], settings: tuple[Hashable, ...], arrays: tuple[Layout, ...], pieces: int
+) -> _Walk:
     shapes, strides, sizes = zip(*arrays, strict=True)
     along, *others = _axes(shapes, strides)
     columns, *steps = along
@@ -113,7 +121,7 @@ def _plan(
         0 if step in (0, size) and (not joins_rows or row_step == columns * step) else size
         for size, step, row_step in zip(sizes, steps, row_steps, strict=True)
     ]
-    room = _BUFFER_BYTES // sum(staged_sizes) if any(staged_sizes) else _TILE_ELEMENTS
+    room = _BUFFER_BYTES // sum(staged_sizes) if any(staged_sizes) else _CHUNK_ELEMENTS
     height = min(rows, room // min(columns, _TRANSPOSED_WIDTH if crossed else room))
     width = min(columns, room // height)
     accesses = [
@@ -127,14 +135,13 @@ def _plan(
         for (extent, *rest), side in ((along, width), (down, height))
     ] + others
 
-    tiles, size = math.prod(axis[0] for axis in grid), math.prod(shapes[0])
-    pieces = 1 if size < 2 * _THREAD_ELEMENTS else max(size // _PIECE_ELEMENTS, min(size // _TILE_ELEMENTS, _PIECES))
-    walk = _Walk(
+    chunks = math.prod(axis[0] for axis in grid)
+    return _Walk(
         formula=_formula_kernel(formula, settings, sizes).address,
         arrays=len(arrays),
         accesses=tuple(accesses),
-        tiles=tiles,
-        piece_tiles=ceil_div(tiles, pieces),
+        chunks=chunks,
+        piece_chunks=ceil_div(chunks, pieces),
         axes=len(grid),
         extents=tuple([axis[0] for axis in grid]),
         strides=tuple([stride for axis in grid for stride in axis[1:]]),
@@ -144,7 +151,6 @@ def _plan(
         height=height,
         joins_rows=joins_rows,
     )
-    return pack(walk), ceil_div(tiles, walk.piece_tiles)
 
 
 def _axes(shapes: Sequence[tuple[int, ...]], strides: Sequence[tuple[int, ...]]) -> list[list[int]]:
@@ -168,27 +174,27 @@ def _read_access(accesses: Pointer, array: Value | int) -> _Access:
 
 @numba_kernel
 def _walk(piece: int, _scratch: int, walk: _Walk, arrays: Arguments) -> None:
-    """Run the formula on each tile of a piece."""
+    """Run the formula on each chunk of a piece."""
     buffers = address_of(stack(_BUFFER_BYTES, np.uint8))
-    # For each array: where its tile starts, where the formula sees it, and which tile its buffer holds.
+    # For each array: where its chunk starts, where the formula sees it, and which chunk its buffer holds.
     corners, seen, held = stack(ARGUMENTS, np.int64), stack(ARGUMENTS, np.int64), stack(ARGUMENTS, np.int64)
     for array in range(walk.arrays):
         held[array] = 0
-    for tile in range(piece * walk.piece_tiles, min((piece + 1) * walk.piece_tiles, walk.tiles)):
+    for chunk in range(piece * walk.piece_chunks, min((piece + 1) * walk.piece_chunks, walk.chunks)):
         for array in range(walk.arrays):
             corners[array] = arrays[array]
-        rest = tile
+        rest = chunk
         for axis in range(walk.axes):
             rest, index = rest // walk.extents[axis], rest % walk.extents[axis]
             for array in range(walk.arrays):
                 corners[array] += index * walk.strides[axis * walk.arrays + array]
-        width = min(walk.width, walk.columns - tile % walk.extents[0] * walk.width)
-        height = min(walk.height, walk.rows - tile // walk.extents[0] % walk.extents[1] * walk.height)
+        width = min(walk.width, walk.columns - chunk % walk.extents[0] * walk.width)
+        height = min(walk.height, walk.rows - chunk // walk.extents[0] % walk.extents[1] * walk.height)
 
         for array in range(walk.arrays):
             way, corner = walk.accesses[array], corners[array]
             seen[array] = buffers + way.buffer if way.copier else corner
-            if way.copier and array > 0 and held[array] != corner:  # a broadcast input meets one tile again and again
+            if way.copier and array > 0 and held[array] != corner:  # a broadcast input meets one chunk again and again
                 staged = seen[array], way.seen_step, way.seen_row_step
                 call(way.copier, (corner, way.step, way.row_step), staged, width, height)
                 held[array] = corner if width == walk.width and height == walk.height else 0

@@ -13,7 +13,7 @@ import numpy as np
 
 from cubesim.catlass.arguments import parse
 from cubesim.catlass.files import check_file, read_file, read_outputs, write_files, write_outputs
-from cubesim.catlass.judging import agreement, judge
+from cubesim.catlass.judging import agreement, diagnosed, judge
 from cubesim.catlass.problem import Data, Problem, require
 from cubesim.catlass.results import Result, Suite
 from cubesim.catlass.table import EXAMPLES, Example, get_example
@@ -56,12 +56,12 @@ def gen(
 
     Files that the same generator writes under other arguments are removed.
     """
-    case = Case(example, arguments)
-    problem = case.problem
-    require(problem.files, f"{case.example.name} has no generator: its binary makes its own data, and so does `run`")
-    root = Path(case.directory(dir) or ".")
+    launch = Launch(example, arguments)
+    problem = launch.problem
+    require(problem.files, f"{launch.example.name} has no generator: its binary makes its own data, and so does `run`")
+    root = Path(launch.directory(dir) or ".")
     require(root.is_dir() or not root.exists(), f"{root} is not a directory")
-    data = case.generate(seed)
+    data = launch.generate(seed)
     arrays = {root / file.path: data[name] for name, file in problem.files.items()}
     texts = {path.with_suffix(".txt"): array for path, array in arrays.items() if problem.text_copies}
     write_files(arrays | texts, texts, stale=[root / path for path in problem.other_paths])
@@ -82,14 +82,14 @@ def run(
     An example with a generator reads its files under `dir`, or without one makes the same data in memory from `seed`.
     The simulated output is saved to `output`, if given.
     """
-    case = Case(example, arguments, chip)
-    directory = case.directory(dir)
-    data = case.load(directory, seed)
-    simulated = case.simulate(data)
+    launch = Launch(example, arguments, chip)
+    directory = launch.directory(dir)
+    data = launch.load(directory, seed)
+    simulated = launch.simulate(data)
     if output is not None:
-        own_files = [Path(directory, file.path) for file in case.problem.files.values()] if directory else []
+        own_files = [Path(directory, file.path) for file in launch.problem.files.values()] if directory else []
         write_outputs(Path(output), simulated, protected=own_files)
-    return case.result(simulated, simulated, data)
+    return launch.result(simulated, simulated, data)
 
 
 def check(
@@ -101,19 +101,20 @@ def check(
     seed: int | None = None,
     chip: ChipLike | None = None,
 ) -> Result:
-    """Judge a device's `output`, a file or an array, by the example's rule, and compare it with the simulated bits.
+    """Judge a device's `output`, a file or an array, by the example's rule, and diagnose it.
 
     An example with a generator reads its files under `dir`, by default the working directory; with a `seed` and no
     `dir` it makes them again in memory.
     """
-    case = Case(example, arguments, chip)
-    outputs = read_outputs(output, case.problem.outputs)
-    data = case.load(case.directory(dir) or ("." if seed is None else None), DEFAULT_SEED if seed is None else seed)
-    simulated = case.simulate(data)
-    result = case.result(outputs, simulated, data)
-    doubts = () if result or case.result(simulated, simulated, data) else (_FAILS_TOO,)
-    found = agreement(outputs, simulated, case.problem.compared(data))
-    return replace(result, agreement=found, notes=result.notes + doubts)
+    launch = Launch(example, arguments, chip)
+    outputs = read_outputs(output, launch.problem.outputs)
+    data = launch.load(launch.directory(dir) or ("." if seed is None else None), DEFAULT_SEED if seed is None else seed)
+    simulated = launch.simulate(data)
+    result = launch.result(outputs, simulated, data)
+    doubts = () if result or launch.result(simulated, simulated, data) else (_FAILS_TOO,)
+    found = agreement(outputs, simulated, launch.problem.compared(data))
+    diagnosis = diagnosed(launch.example.name, launch.problem, outputs, simulated, data)
+    return replace(result, agreement=found, diagnosis=diagnosis, notes=result.notes + doubts)
 
 
 def test(
@@ -138,7 +139,7 @@ def _matches(example: Example, word: str) -> bool:
     return fnmatch.fnmatchcase(example.name.lower(), f"*{rest if number.isdecimal() else word}*")
 
 
-class Case:
+class Launch:
     """An example with its chip and arguments, checked."""
 
     def __init__(self, example: ExampleLike, arguments: Arguments, chip: ChipLike | None = None) -> None:
@@ -170,7 +171,7 @@ class Case:
 
     def simulate(self, data: Data) -> tuple[np.ndarray, ...]:
         made = self.problem.device(data)
-        return made if isinstance(made, tuple) else (made,)
+        return made if isinstance(made, tuple) else (self.problem.to_stored(made),)
 
     def result(self, outputs: Sequence[np.ndarray], simulated: tuple[np.ndarray, ...], data: Data) -> Result:
         return Result(

@@ -8,15 +8,14 @@ import numpy as np
 
 from cubesim.catlass.problem import check_elements
 from cubesim.formats.arrays import allocate
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, Rounding
 from cubesim.formats.codec import encode
 from cubesim.formats.rounding import Conversion, round_to, round_to_integer
-from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.elementwise import elementwise
-from cubesim.jit.flow import Variable, loop
-from cubesim.jit.memory import Pointer
+from cubesim.jit.loops import numba_kernel, pointer
 from cubesim.jit.threads import for_each
-from cubesim.jit.values import F32, F64, I32, U32, Value, constant, where
+from cubesim.jit.values import F32, F64, I32, Value, constant, where
 
 RAND_MAX = 2**31 - 1
 
@@ -101,7 +100,7 @@ class Rand:
             part = flat[index * _PIECE : (index + 1) * _PIECE]
             elementwise(_fill_formula, (fill, format), [self._words(first + index * _PIECE, part.size)], part)
 
-        for_each(-(-flat.size // _PIECE), piece)
+        for_each(ceil_div(flat.size, _PIECE), piece)
         return out
 
     def _words(self, position: int, count: int) -> np.ndarray:
@@ -112,7 +111,7 @@ class Rand:
                 state = _jump(bit) @ state
         words = np.empty(_LONG_LAG + count + _SHORT_LAG, np.uint32)
         words[:_LONG_LAG] = state
-        _recurrence().run(words.ctypes.data, count)
+        _continue_stream.run(words, count)
         return words[_LONG_LAG : _LONG_LAG + count]
 
 
@@ -131,18 +130,15 @@ def _jump(bit: int) -> np.ndarray:
     return step
 
 
-@kernel
-def _recurrence() -> Body:
-    def body(address: Value, count: Value) -> None:
-        words = Pointer(address, U32)
-        # In registers, the short lag does not wait for a store.
-        recent = [Variable(words[_LONG_LAG - _SHORT_LAG + i]) for i in range(_SHORT_LAG)]
-        for start in loop(0, count, _SHORT_LAG):
-            for i, word in enumerate(recent):
-                word.value += words[start + i]
-                words[start + i + _LONG_LAG] = word.value
-
-    return body
+@numba_kernel
+def _continue_stream(address: int, count: int) -> None:
+    """Writes whole threes of words. Held in variables, the short lag does not wait for a store."""
+    words = pointer(address, np.uint32)
+    first, second, third = words[_LONG_LAG - 3], words[_LONG_LAG - 2], words[_LONG_LAG - 1]
+    for i in range(0, count, _SHORT_LAG):
+        words[_LONG_LAG + i] = first = np.uint32(first + words[i])
+        words[_LONG_LAG + i + 1] = second = np.uint32(second + words[i + 1])
+        words[_LONG_LAG + i + 2] = third = np.uint32(third + words[i + 2])
 
 
 def _fill_formula(fill: Fill, format: Format, word: Value) -> Value:

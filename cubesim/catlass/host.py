@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.engine.scan import blocks
 from cubesim.formats.arrays import allocate
+from cubesim.formats.blocks import blocks, chunks
 from cubesim.formats.catalog import FLOAT32, Format, Rounding
 from cubesim.formats.codec import decode, encode
 from cubesim.formats.convert import cast, widen
@@ -50,8 +50,8 @@ def single(x: np.ndarray) -> np.ndarray:
 
 def piecewise(formula: Callable[..., np.ndarray], *arrays: np.ndarray, out: np.ndarray) -> np.ndarray:
     """`out = formula(*arrays)`, for a formula that works element by element. `out` may be one of the arrays."""
-    for block in blocks(out.shape, ELEMENTS_AT_ONCE):
-        out[block] = formula(*(np.broadcast_to(x, out.shape)[block] for x in arrays))
+    for chunk in chunks(out.shape, limit=ELEMENTS_AT_ONCE):
+        out[chunk] = formula(*(np.broadcast_to(x, out.shape)[chunk] for x in arrays))
     return out
 
 
@@ -73,9 +73,8 @@ def drawn(sample: Callable[[int], Any], format: Format, *shape: int) -> np.ndarr
     """`sample(count)` rounded to `format`, a piece at a time, which leaves the stream as one large draw would."""
     out = allocate(shape, format, "an input")
     flat = out.reshape(-1)
-    for start in range(0, flat.size, ELEMENTS_AT_ONCE):
-        piece = flat[start : start + ELEMENTS_AT_ONCE]
-        piece[...] = cast(sample(piece.size), format)
+    for part in blocks(flat.size, ELEMENTS_AT_ONCE):
+        flat[part] = cast(sample(part.stop - part.start), format)
     return out
 
 

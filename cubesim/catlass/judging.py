@@ -1,13 +1,17 @@
-"""Apply an example's rules to its outputs."""
+"""Apply an example's rules to its outputs, and diagnose them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from cubesim.analysis.compare.comparison import compare
+from cubesim.analysis.diagnose import Diagnosis, diagnose
 from cubesim.analysis.standards.base import none_of
 from cubesim.catlass.problem import Data, Problem
 from cubesim.catlass.results import Agreement, Judgement
+from cubesim.ops.compose import Composition
+from cubesim.ops.compose.traced import read_only
 
 
 def judge(
@@ -42,6 +46,27 @@ def judge(
     with np.errstate(invalid="ignore"):
         nans = sum(np.count_nonzero(np.isnan(each) if where is None else np.isnan(each) & where) for each in outputs)
     return (*judgements, *unmatched), int(nans), tuple(notes)
+
+
+def diagnosed(
+    name: str, problem: Problem, outputs: Sequence[np.ndarray], simulated: Sequence[np.ndarray], data: Data
+) -> Diagnosis | None:
+    """Through the example's pipeline, or through its one operator if that is all it has. None if it has none."""
+    if (where := problem.compared(data)) is not None:
+        if not where.any():
+            return None
+        outputs = [np.where(where, *pair) for pair in zip(outputs, simulated, strict=True)]
+    output = tuple(outputs) if len(outputs) > 1 else problem.from_stored(outputs[0])
+
+    # Read-only, so that the composition need not copy them.
+    kernel = partial(problem.device, {key: read_only(x) for key, x in data.items()})
+    pipeline = Composition(kernel)
+    pipeline.__name__ = name
+    tape = pipeline.prepare().tape
+    if tape and len(tape.entries) == 1:
+        step = tape.entries[0]
+        return diagnose(output, step.function, *step.args, **step.kwargs)
+    return diagnose(output, pipeline)
 
 
 def agreement(outputs: Sequence[np.ndarray], simulated: Sequence[np.ndarray], where: np.ndarray | None) -> Agreement:

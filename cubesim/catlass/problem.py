@@ -66,12 +66,15 @@ class Problem:
     """One case of an example, checked and ready."""
 
     draw: Callable[[int], Data]  # the inputs, from a seed
-    device: Callable[[Data], Any]  # the kernel: an array, or a tuple of them, to match `outputs`
+    device: Callable[[Data], Any]  # the kernel: a composition that gives an array for each of `outputs`
     references: Callable[[Data], Data]  # the goldens, from the inputs
     outputs: tuple[Buffer, ...]
     rules: tuple[Rule, ...]
     truth: Callable[[Data], Data] = lambda data: {}  # finer references that the rules need and no file holds
     any_rule: bool = False  # one passing rule is enough
+    # For a kernel whose output lies in another layout than `device` gives: the way there, and the way back.
+    to_stored: Callable[[np.ndarray], np.ndarray] = lambda result: result
+    from_stored: Callable[[np.ndarray], np.ndarray] = lambda output: output
     compared: Callable[[Data], np.ndarray | None] = lambda data: None  # a mask, if the binary skips some outputs
     files: Mapping[str, Buffer] = field(default_factory=dict)
     text_copies: bool = False  # each file is also written as text

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from cubesim.analysis.compare.comparison import Element
+from cubesim.analysis.diagnose import Diagnosis
 from cubesim.analysis.standards.base import Check
 from cubesim.catlass.problem import Data
 from cubesim.report.display import Heading, Printable, Section, Table, counted, number, percent, status
@@ -66,6 +67,7 @@ class Result(Printable):
     notes: tuple[str, ...]
     seconds: float
     agreement: Agreement | None = None  # from `check`
+    diagnosis: Diagnosis | None = None  # likewise
     output: Any = None  # the simulated array as the device stores it, or a tuple of them
     data: Data = field(default_factory=dict)  # the inputs and references
 
@@ -77,7 +79,9 @@ class Result(Printable):
 
     @property
     def passed(self) -> bool:
-        """Upstream's verdict, unless a check that cubesim adds to close a hole in its rule fails."""
+        """Upstream's verdict, unless it is a bug, or a check that cubesim adds to close a hole in the rule fails."""
+        if self.diagnosis is not None and self.diagnosis.verdict == "bug":
+            return False
         return self.upstream_passed is not False and all(each.passed or each.upstream for each in self.judgements)
 
     @property
@@ -112,8 +116,12 @@ class Result(Printable):
                 yield f"Error count: {failed.errors}"
             rows = [[str(list(at)), f"{actual:.9g}", f"{golden:.9g}"] for at, actual, golden in failed.worst]
             yield Table(["worst elements", "output", "golden"], rows)
+        elif self.upstream_passed and not self.passed:
+            yield "Upstream would pass this output, but it is further from float64 than rounding explains."
         if self.agreement:
             yield str(self.agreement)
+        if self.diagnosis is not None and self.diagnosis.verdict != "exact":
+            yield from self.diagnosis.sections()
         yield from (f"- {note}" for note in self.notes)
 
     def to_dict(self) -> dict[str, Any]:
@@ -122,6 +130,7 @@ class Result(Printable):
             **{name: getattr(self, name) for name in names},
             "rules": [each.to_dict() for each in self.judgements],
             "agreement": self.agreement and asdict(self.agreement),
+            "diagnosis": None if self.diagnosis is None else self.diagnosis.to_dict(),
             "notes": list(self.notes),
             "seconds": self.seconds,
         }

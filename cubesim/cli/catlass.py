@@ -110,4 +110,4 @@ class _Listing(Printable):
 
 
 def _has_generator(example: Example) -> bool:
-    return bool(commands.Case(example, ()).problem.files)
+    return bool(commands.Launch(example, ()).problem.files)

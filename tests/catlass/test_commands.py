@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+import cubesim
 from cubesim import CubeSimError, Window, catlass, get_chip
 from cubesim.cli import main
 from tests.catlass.cases import NAMES, WITH_FILES, small
@@ -30,7 +31,7 @@ def test_the_table_has_the_vendors_list():
     assert len(set(NAMES)) == len(NAMES)
     for example in catlass.examples():
         for case in example.cases:
-            assert bool(catlass.commands.Case(example, case).problem.files) == (example.number in WITH_FILES)
+            assert bool(catlass.commands.Launch(example, case).problem.files) == (example.number in WITH_FILES)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -134,12 +135,12 @@ def test_nan_gets_upstreams_pass_beside_a_failure(capsys, tmp_path):
     assert (report["passed"], report["upstream_passed"], report["nans"]) == (False, True, 2)
 
 
-def test_a_golden_of_nan_passes_only_nan(tmp_path):
+def test_a_golden_of_nan_lets_the_rule_pass_only_nan(tmp_path):
     catlass.gen(29, "3 5 7 0 0", dir=tmp_path)
     np.full(15, np.nan, np.float32).tofile(tmp_path / "output/expected_data.bin")
     assert not catlass.run(29, "3 5 7 0 0", dir=tmp_path)
     result = catlass.check(29, "3 5 7 0 0", dir=tmp_path, output=np.full(15, np.nan, np.float16))
-    assert "PASS with 15 NaNs" in str(result)
+    assert result.upstream_passed and result.nans == 15 and result.diagnosis.verdict == "bug"
 
 
 def test_a_long_sum_fails_mostly_by_its_goldens_error():
@@ -163,13 +164,33 @@ def test_unwritten_outputs_are_not_compared(example, arguments):
 
 
 def test_a_rounding_difference_passes_and_is_reported(capsys, tmp_path):
-    output = catlass.run(0, "8 8 64").output
-    output.view(np.uint16)[0, :3] += 1
-    output.tofile(tmp_path / "npu.bin")
-    status, out, _ = command(capsys, "check", 0, "--output", tmp_path / "npu.bin", "--", 8, 8, 64)
-    assert status == 0 and "3 of 64 elements" in out
-    status, out, _ = command(capsys, "check", 4, "--output", tmp_path / "npu.bin", "--json", "--", 8, 8, 64)
-    assert status == 1 and json.loads(out)["rules"][0]["errors"] > 50
+    shape = 256, 512, 1024
+    catlass.run(6, shape, output=tmp_path / "npu.bin")  # 04's inputs, with K in another order
+    status, out, _ = command(capsys, "check", 4, "--output", tmp_path / "npu.bin", "--", *shape)
+    assert status == 0 and "93 of 131,072 elements" in out
+    status, out, _ = command(capsys, "check", 0, "--output", tmp_path / "npu.bin", "--json", "--", *shape)
+    assert status == 1 and json.loads(out)["rules"][0]["errors"] > 100_000
+
+
+def test_a_bug_within_the_rules_tolerance_fails():
+    result = catlass.run(0, "64 64 256")
+    product = cubesim.mmad(result.data["a"], result.data["b"])
+    checked = catlass.check(0, "64 64 256", output=cubesim.cast(product, "fp16", rounding="truncate"))
+    assert checked.upstream_passed and not checked.passed
+    assert checked.diagnosis.cause == "truncated_output"
+
+
+def test_a_fault_is_traced_through_an_epilogue():
+    data = catlass.run(27, "32 48 272").data
+    output = cubesim.vector.gelu(cubesim.mmad(data["a"][:, :256], data["b"][:256]), out_dtype="fp16")
+    diagnosis = catlass.check(27, "32 48 272", output=output).diagnosis
+    assert diagnosis.cause == "dropped_k_range" and "mmad(" in diagnosis.explanation
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_pipeline_is_diagnosed(name):
+    output = catlass.run(name, small(name)).output
+    assert catlass.check(name, small(name), output=output, seed=1).diagnosis.verdict == "exact"
 
 
 @pytest.mark.parametrize("name", ["out.npy", "out.safetensors"])

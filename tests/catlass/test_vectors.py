@@ -29,7 +29,7 @@ class Folder:
 
 def recomputed(number, folder):
     """The problem, the vendor's data, and the references that cubesim makes from the vendor's inputs."""
-    problem = catlass.commands.Case(number, folder.arguments).problem
+    problem = catlass.commands.Launch(number, folder.arguments).problem
     data = catlass.run(number, folder.arguments, dir=folder.path).data
     return problem, data, problem.references(data)
 
@@ -44,7 +44,7 @@ def test_gen_writes_the_same_files(vectors, tmp_path, number):
     catlass.gen(number, folder.arguments, dir=tmp_path, seed=folder.case["seed"])
     sizes = {path.relative_to(tmp_path).as_posix(): path.stat().st_size for path in tmp_path.rglob("*.*")}
     assert sizes == {name: file["bytes"] for name, file in folder.files.items()}
-    for file in catlass.commands.Case(number, folder.arguments).problem.files.values():
+    for file in catlass.commands.Launch(number, folder.arguments).problem.files.values():
         assert (file.format.name, list(file.shape)) == tuple(folder.files[file.path][key] for key in ("dtype", "shape"))
     for name, file in folder.files.items():
         if number in SEEDED and file["role"].startswith("input"):

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.catlass import host
 from cubesim.catlass.problem import Buffer, Data, Problem, Rule, golden_file, require, tolerance
-from cubesim.engine.schedules import ceil_div
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import FLOAT16, FLOAT32, INT32, INT64, UINT8, Format, get_format
 from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
@@ -155,8 +155,7 @@ def flash_attention(
         )
         hidden = data["mask"].reshape(batch, 1, q_length, kv_length) if mask else None
         # The kernel asks for saturating casts.
-        out = attention(q, k, v, mask=hidden, **paging, layout="BSND", chip=get_chip(chip, saturate=True))
-        return out.reshape(data["q"].shape)
+        return attention(q, k, v, mask=hidden, **paging, layout="BSND", chip=get_chip(chip, saturate=True))
 
     def references(data: Data) -> Data:
         golden, lengths = np.empty(data["q"].shape, np.float32), data["kv_seqlen"].tolist()
@@ -186,6 +185,8 @@ def flash_attention(
         (Buffer(format, files["q"].shape),),
         tolerance(kv_length),
         files=files,
+        to_stored=lambda result: result.reshape(files["q"].shape),
+        from_stored=lambda output: output.reshape(batch, q_length, heads, head_size),
         other_paths=("data/mask.bin",),
         refusal=refusal,
         notes=(overwrites,) if head_size < _WIDEST_HEAD and heads > 1 else (),

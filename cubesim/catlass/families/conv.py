@@ -1,13 +1,14 @@
 """Convolutions on tensors whose channels are in blocks of 16."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from cubesim.catlass import host
 from cubesim.catlass.fills import Fill, Rand
 from cubesim.catlass.problem import Buffer, Data, Problem, golden_file, rebuilt_for, require, tolerance
-from cubesim.engine.schedules import ceil_div
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import FLOAT16, FLOAT32, get_format
 from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
@@ -21,6 +22,10 @@ _MOST_IN_A_BYTE = 255
 
 def _per_axis(arguments: dict[str, int], prefix: str, axes: str) -> tuple[int, ...]:
     return tuple(arguments[prefix + axis] for axis in axes)
+
+
+def _stored_as(layout: str, shape: tuple[int, ...]) -> dict[str, Any]:
+    return {"to_stored": lambda y: to_layout(y, layout), "from_stored": lambda y: from_layout(y, layout, shape)}
 
 
 def _output_extents(
@@ -61,7 +66,7 @@ def blocked_conv2d(
         return x, from_layout(np.moveaxis(data["w"], 3, 0), "NC1HWC0", (cout, c1 * C0, kh, kw))
 
     def device(data: Data) -> np.ndarray:
-        return to_layout(conv2d(*operands(data), None, stride, padding, dilation, chip=chip, reroute=False), "NC1HWC0")
+        return conv2d(*operands(data), None, stride, padding, dilation, chip=chip, reroute=False)
 
     def references(data: Data) -> Data:
         # The host's loops take the taps first, where the device takes the channel blocks first.
@@ -74,7 +79,8 @@ def blocked_conv2d(
         return {"golden": to_layout(np.moveaxis(total, -1, 1), "NC1HWC0", c0=C0)}
 
     output = Buffer(FLOAT16, (batch, ceil_div(cout, C0), out_h, out_w, C0))
-    return Problem(draw, device, references, (output,), tolerance(C0 * c1 * kh * kw))
+    layout = _stored_as("NC1HWC0", (batch, cout, out_h, out_w))
+    return Problem(draw, device, references, (output,), tolerance(C0 * c1 * kh * kw), **layout)
 
 
 def blocked_conv3d(chip: Chip, batch: int, cin: int, cout: int, dtype: str, **sizes: int) -> Problem:
@@ -106,8 +112,7 @@ def blocked_conv3d(chip: Chip, batch: int, cin: int, cout: int, dtype: str, **si
         return x, from_layout(data["w"], "FRACTAL_Z_3D", (cout, channels, *kernel))
 
     def device(data: Data) -> np.ndarray:
-        y = conv3d(*operands(data), data["bias"], stride, padding, dilation, chip=chip, reroute=False)
-        return to_layout(y, "NDC1HWC0")
+        return conv3d(*operands(data), data["bias"], stride, padding, dilation, chip=chip, reroute=False)
 
     def references(data: Data) -> Data:
         x, weights, bias = map(host.single, (*operands(data), data["bias"]))
@@ -116,4 +121,5 @@ def blocked_conv3d(chip: Chip, batch: int, cin: int, cout: int, dtype: str, **si
 
     files |= golden_file("data/golden.bin", *output.shape)
     notes = rebuilt_for("bfloat16", format != FLOAT16)
-    return Problem(draw, device, references, (output,), tolerance(depth), files=files, notes=notes)
+    layout = _stored_as("NDC1HWC0", (batch, cout, *out_extents))
+    return Problem(draw, device, references, (output,), tolerance(depth), files=files, notes=notes, **layout)

@@ -12,7 +12,8 @@ from cubesim.catlass.families.epilogues import CAST, Epilogue
 from cubesim.catlass.fills import WITHIN_5, Fill, Integers, Rand
 from cubesim.catlass.problem import Buffer, Data, Problem, Rule, require, tolerance
 from cubesim.engine.dynamic_schedule import Dynamic
-from cubesim.engine.schedules import Schedule, Shuffled, ceil_div
+from cubesim.engine.schedules import Plain, Schedule, Shuffled
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import FLOAT16, FLOAT32, INT8, Format
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.layouts import from_layout, layout_shape
@@ -71,6 +72,8 @@ def gemm(
 
     def device(data: Data) -> np.ndarray:
         start, rest = operands(data, epilogue.device_starts_at_operand)
+        if epilogue.device is fixpipe and k > 1:  # as one step, whose faults diagnose can solve for
+            return matmul(data["a"], data["b"], start, chip=chip, schedule=order or Plain(), out_dtype=output.format)
         product = mmad(data["a"], data["b"], start, chip=chip, schedule=order)
         return epilogue.device(product, *rest, chip=chip, out_dtype=output.format)
 
@@ -171,9 +174,11 @@ def strided_gemm(
 
     return Problem(
         draw,
-        lambda data: c.store(fixpipe(mmad(data["a"], data["b"], chip=chip), FLOAT16, chip=chip)),
+        lambda data: matmul(data["a"], data["b"], chip=chip, schedule=Plain()),
         lambda data: {"golden": c.store(host.sequential_sum(data["a"], data["b"]))},
         (Buffer(FLOAT16, (c.length,)),),
         tolerance(k),
+        to_stored=c.store,
+        from_stored=c.view,
         compared=lambda data: c.store(np.ones(c.shape, bool)),
     )

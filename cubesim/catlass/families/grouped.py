@@ -51,13 +51,18 @@ class Grouping:
 
     def apply(self, data: Data, format: Format, product: GroupProduct) -> np.ndarray:
         """What no group writes is zero."""
-        a, b, out = data["a"], data["b"], np.zeros(self.shape, format.dtype)
+        a, b, parts = data["a"], data["b"], list[tuple[slice | int, np.ndarray]]()
         for group, (start, end) in enumerate(pairwise([0, *data["ends"]])):
             part = slice(start, end)
             if start < end and self.axis == "m":
-                out[part] = product(a[part], b[group], group, part)
+                parts.append((part, product(a[part], b[group], group, part)))
             elif start < end:
-                out[group] = product(a[:, part], b[part], group, slice(None))
+                parts.append((group, product(a[:, part], b[part], group, slice(None))))
+        if parts and parts[0][1].shape == self.shape:
+            return parts[0][1]
+        out = np.zeros_like(parts[0][1] if parts else a, format.dtype, "C", shape=self.shape)
+        for place, values in parts:
+            out[place] = values
         return out
 
     def compared(self, data: Data) -> np.ndarray | None:

@@ -7,8 +7,8 @@ import numpy as np
 
 from cubesim.catlass import host
 from cubesim.catlass.problem import Buffer, Data, Problem, Rule, golden_file, rebuilt_for, require, tolerance
-from cubesim.engine.schedules import ceil_div
 from cubesim.formats.arrays import allocate, bits_of
+from cubesim.formats.blocks import blocks, ceil_div, in_blocks
 from cubesim.formats.catalog import BFLOAT16, E4M3, E8M0, FLOAT32, UINT8, Format, get_format
 from cubesim.formats.convert import cast
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
@@ -24,9 +24,8 @@ def generator_quantize(x: np.ndarray, format: Format, native: bool = False) -> M
     """Quantise the rows of float32 `x` as the generators do, which is not as the device does."""
     rows, k = x.shape
     elements, scales = allocate(x.shape, format), allocate((rows, ceil_div(k, BLOCK_SIZE)), UINT8)
-    step = ceil_div(host.ELEMENTS_AT_ONCE, k)
-    for part in (slice(start, start + step) for start in range(0, rows, step)):
-        runs = np.pad(x[part], ((0, 0), (0, -k % BLOCK_SIZE))).reshape(-1, scales.shape[1], BLOCK_SIZE)
+    for part in blocks(rows, ceil_div(host.ELEMENTS_AT_ONCE, k)):
+        runs = in_blocks(x[part], BLOCK_SIZE)
         largest = np.abs(runs).max(-1)
         exponents = np.where(largest < _NEGLIGIBLE, 0, np.frexp(largest)[1] - 1 - format.max_exponent)
         scaled = (runs * np.ldexp(np.float32(1), -exponents)[..., None]).reshape(len(runs), -1)[:, :k]
@@ -154,7 +153,7 @@ def grouped_mx_gemm(chip: Chip, groups: int, m: int, n: int, k: int, trans_b: bo
             mx_matmul(left[group * rows : (group + 1) * rows], right[group], chip=chip, out_dtype=BFLOAT16)
             for group in range(groups)
         ]
-        return host.single(np.concatenate(parts))
+        return np.concatenate(parts).astype(np.float32)
 
     def references(data: Data) -> Data:
         operands = a.load(data).dequantize().reshape(groups, -1, k), b.load(data).mT.dequantize()

@@ -7,12 +7,12 @@ import numpy as np
 from cubesim import vector
 from cubesim.catlass import host
 from cubesim.catlass.problem import Buffer, Data, Problem, Rule
-from cubesim.formats.arrays import allocate
+from cubesim.formats.blocks import blocks
 from cubesim.formats.catalog import BFLOAT16, E4M3, FLOAT32
-from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.quant.fixpipe import fixpipe
+from cubesim.ops.vector.casts import cast
 
 Quantized = tuple[np.ndarray, np.ndarray]
 
@@ -31,15 +31,13 @@ def quantized_output(chip: Chip, batch: int, m: int, n: int, k: int) -> Problem:
 
     def in_pieces(data: Data, step: Callable[[np.ndarray, np.ndarray], Quantized]) -> Quantized:
         """The float32 products of the listed case would take four times its output."""
-        elements, scales = (allocate(output.shape, output.format) for output in outputs)
-        length = max(1, _ELEMENTS_AT_ONCE // (m * n))
-        for start in range(0, batch, length):
-            part = slice(start, start + length)
+        elements, scales = (np.empty(output.shape, output.format.dtype) for output in outputs)
+        for part in blocks(batch, max(1, _ELEMENTS_AT_ONCE // (m * n))):
             elements[part], scales[part] = step(data["a"][part], data["b"])
         return elements, scales
 
     def device_step(a: np.ndarray, b: np.ndarray) -> Quantized:
-        product = host.single(fixpipe(mmad(a, b, chip=chip), BFLOAT16, chip=chip))
+        product = cast(fixpipe(mmad(a, b, chip=chip), BFLOAT16, chip=chip), FLOAT32)
         largest = _largest(product)
         scaled = vector.mul(product, vector.divide(E4M3.max_value, largest, chip=chip)[:, None, None], chip=chip)
         return cast(scaled, E4M3, saturate=chip.saturate), vector.divide(largest, E4M3.max_value, chip=chip)

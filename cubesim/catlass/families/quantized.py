@@ -8,9 +8,10 @@ from cubesim import vector
 from cubesim.catlass import host
 from cubesim.catlass.fills import UNIT, WITHIN_5, Rand
 from cubesim.catlass.problem import Buffer, Data, Problem, Rule, golden_file, rebuilt_for, require, tolerance
-from cubesim.engine.schedules import Slices, ceil_div
+from cubesim.engine.schedules import Slices
 from cubesim.errors import invalid
 from cubesim.formats.arrays import bits_of
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import BFLOAT16, E4M3, FLOAT16, FLOAT32, INT4, INT8, UINT8, UINT64
 from cubesim.formats.convert import cast
 from cubesim.formats.nibbles import pack_nibbles, unpack_nibbles

@@ -1,16 +1,15 @@
 """The 2:4 sparse product."""
 
+from typing import Any
+
 import numpy as np
 
 from cubesim.catlass.problem import Buffer, Data, Problem, rebuilt_for, require, tolerance
-from cubesim.engine.schedules import ceil_div
+from cubesim.formats.blocks import blocks, ceil_div
 from cubesim.formats.catalog import INT8, INT32, UINT8, Format
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.sparsity import SparseWeights, sparse_compress
-from cubesim.jit.compiler import Body, kernel
-from cubesim.jit.flow import Variable, loop, repeat_while, when
-from cubesim.jit.memory import Pointer, local_array
-from cubesim.jit.values import I64, U8, U32, Value, minimum
+from cubesim.jit.loops import numba_kernel, pointer, stack
 from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.matmul.sparse import sparse_matmul
 
@@ -73,43 +72,36 @@ def draw_weights(rng: np.random.RandomState, n: int, k: int) -> np.ndarray:
     Three Python calls a group are slow, so a kernel replays them on the generator's raw words.
     """
     groups = np.zeros((n * k // 4, 4), np.int8)
-    for start in range(0, len(groups), _GROUPS_AT_ONCE):
-        piece, state = groups[start : start + _GROUPS_AT_ONCE], rng.get_state()
+    for part in blocks(len(groups), _GROUPS_AT_ONCE):
+        piece, state = groups[part], rng.get_state()
         words = rng.randint(0, 2**32, 8 * len(piece) + 256, np.uint32)  # a group takes 5.4 on average
-        used = _replay().run(words.ctypes.data, words.size, piece.ctypes.data, len(piece))
+        used = _replay.run(words, words.size, piece, len(piece))
         rng.set_state(state)
         rng.randint(0, 2**32, used, np.uint32)
     return groups.reshape(n, k)
 
 
-@kernel
-def _replay() -> Body:
-    def body(words: Value, word_count: Value, out: Value, group_count: Value) -> Value:
-        used = Variable(0)
+@numba_kernel
+def _replay(address: int, word_count: int, out: int, group_count: int) -> int:
+    """Gives the number of words used."""
+    words, weights, places, used = pointer(address, np.uint32), pointer(out, np.int8), stack(4, np.int64), 0
+    for group in range(group_count):
+        for i in range(4):
+            places[i] = i
+        for i in range(3, 0, -1):
+            other, used = _draw_up_to(i, 3 if i > 1 else 1, 1, words, used, word_count)
+            places[i], places[other] = places[other], places[i]
+        for i in range(2):
+            value, used = _draw_up_to(8, 15, 4, words, used, word_count)
+            weights[4 * group + places[i]] = 1 + value
+    return used
 
-        def next_word() -> Value:
-            used.value += 1
-            return Pointer(words, U32)[minimum(used.value, word_count) - 1].to(I64)
 
-        def up_to(limit: int, tries_per_word: int) -> Value:
-            """NumPy masks and rejects; a one-byte draw tries each byte of a word before it takes another."""
-            mask, word, tries = (1 << limit.bit_length()) - 1, Variable(next_word()), Variable(1)
-            with repeat_while(lambda: (word.value & mask > limit) & (used.value < word_count)):
-                word.value >>= 8
-                with when(tries.value % tries_per_word == 0):
-                    word.value = next_word()
-                tries.value += 1
-            return minimum(word.value & mask, limit)
-
-        places = local_array(I64, 4)
-        for group in loop(0, group_count):
-            for i in range(4):
-                places[i] = i
-            for i in (3, 2, 1):
-                other = up_to(i, 1)
-                places[i], places[other] = places[other], places[i]
-            for i in range(2):
-                Pointer(out, U8)[4 * group + places[i]] = (1 + up_to(8, 4)).to(U8)
-        return used.value
-
-    return body
+def _draw_up_to(limit: int, mask: int, tries_per_word: int, words: Any, used: int, word_count: int) -> tuple[int, int]:
+    """NumPy masks and rejects; a one-byte draw tries each byte of a word before it takes another."""
+    for position in range(used, word_count):
+        for byte in range(tries_per_word):
+            value = (np.int64(words[position]) >> (8 * byte)) & mask
+            if value <= limit:
+                return value, position + 1
+    return limit, word_count

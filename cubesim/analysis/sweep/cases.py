@@ -1,25 +1,29 @@
 """Operator calls whose arrays are drawn from a seed, so that a case is a few hundred bytes wherever it runs."""
 
-import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from cubesim.analysis.sweep.keys import Keys
 from cubesim.errors import as_integer, invalid
-from cubesim.formats.arrays import allocate, check_size
-from cubesim.formats.catalog import FLOAT64, Format, get_format
+from cubesim.formats.arrays import allocate, check_size, is_tensor
+from cubesim.formats.blocks import blocks
+from cubesim.formats.catalog import FLOAT64, get_format
 from cubesim.formats.convert import cast
-from cubesim.hardware.chip import Chip
+from cubesim.formats.mx import MXArray
 from cubesim.hardware.lookup import get_chip
-from cubesim.ops.plan import Operator
+from cubesim.hardware.sparsity import SparseWeights
+from cubesim.ops.compose import as_operator
 
 _CHUNK = 1 << 17
+# The distributions of the vendor's acceptance data, by seed.
+_EVEN_MIX = ("uniform", "normal")
+_FULL_MIX = ("uniform", "normal", "outliers", "uniform", "normal", "outliers", "uniform", "normal", "tiny", "normal")
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,8 @@ class Seeded:
         """The array at this position among the seeded arrays of a case."""
         array = allocate(self.shape, self.dtype, "a seeded array")
         flat, source = array.reshape(-1), self._source(np.random.default_rng((seed, position)), seed)
-        for start in range(0, flat.size, _CHUNK):
-            flat[start : start + _CHUNK] = cast(source(min(_CHUNK, flat.size - start)), self.dtype)
+        for chunk in blocks(flat.size, _CHUNK):
+            flat[chunk] = cast(source(chunk.stop - chunk.start), self.dtype)
         return array
 
     def _source(self, random: np.random.Generator, seed: int) -> Callable[[int], np.ndarray]:
@@ -114,9 +118,10 @@ class Acceptance(Seeded):
         as_integer(self.level, "level", 0, 2)
 
     def _source(self, random: np.random.Generator, seed: int) -> Callable[[int], np.ndarray]:
-        kind = ("un" * 5 if self.level == 0 else "unounountn")[seed % 10]
-        if kind in "ut":
-            limit = 5 if kind == "u" else 0.001
+        mix = _EVEN_MIX if self.level == 0 else _FULL_MIX
+        kind = mix[seed % len(mix)]
+        if kind in ("uniform", "tiny"):
+            limit = 5 if kind == "uniform" else 0.001
             return Uniform((), FLOAT64, -limit, limit)._source(random, seed)
         normal = Normal((), FLOAT64, (-100, 100), (1, 25))._source(random, seed)
 
@@ -125,7 +130,7 @@ class Acceptance(Seeded):
             values[random.choice(count, max(1, count // 1000), replace=False)] *= 1000
             return values
 
-        return normal if kind == "n" else with_outliers
+        return normal if kind == "normal" else with_outliers
 
 
 class Apply:
@@ -151,21 +156,28 @@ class Apply:
 
 
 class Case:
-    """`op(*args, **kwargs)`, with `Uniform`, `Normal`, `Constant`, `Acceptance` or `Apply` in place of each array."""
+    """`op(*args, **kwargs)`, with `Uniform`, `Normal`, `Constant`, `Acceptance` or `Apply` in place of each array.
 
-    def __init__(self, op: Operator[...], /, *args: Any, seed: int = 0, name: str | None = None, **kwargs: Any) -> None:
-        if not isinstance(op, Operator):
-            raise invalid(f"a case's op must be a cubesim operator, such as cubesim.matmul, got {op!r}")
+    `op` is an operator, or a function made of them.
+    """
+
+    def __init__(self, op: Any, /, *args: Any, seed: int = 0, name: str | None = None, **kwargs: Any) -> None:
+        op = as_operator(op)
         try:
             op.__signature__.bind(*args, **kwargs)
         except TypeError as error:
             raise invalid(f"{op.__name__}: {error}") from None
-        if "chip" in kwargs:
+        if kwargs.get("chip") is not None:
             kwargs["chip"] = get_chip(kwargs["chip"])  # a chip file need not be on the workers
         self.op, self.args, self.kwargs = op, args, kwargs
         self.seed = as_integer(seed, "seed", 0)
         self.name = f"{op.__name__} seed {self.seed}" if name is None else str(name)
-        self.key = fingerprint((Apply(op, *args, **kwargs), self.seed, self.name))
+        self.description = _described(Apply(op, *args, **kwargs)), self.seed, self.name
+
+    @property
+    def key(self) -> str:
+        """Tells it from every other case, as things stand now."""
+        return Keys().of(self.description)
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         """The call's `args` and `kwargs`, with the arrays drawn."""
@@ -175,41 +187,20 @@ class Case:
         return f"<case {self.name}>"
 
 
-def fingerprint(value: Any) -> str:
-    """A key that is the same in every process, and changes with anything in `value` that can change a result."""
-    return hashlib.sha256(repr(_plain(value)).encode(errors="backslashreplace")).hexdigest()[:24]
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float | np.generic):
-        return type(value).__name__, str(value)
-    if isinstance(value, tuple | list):
-        return [_plain(each) for each in value]
-    if isinstance(value, Mapping):
-        return {name: _plain(value[name]) for name in sorted(value)}
-    if isinstance(value, Format | np.dtype | type) or type(value).__name__ == "dtype":  # the last is torch's
-        return get_format(value).name
-    if isinstance(value, Chip):
-        return _chip_fingerprint(value)
-    if isinstance(value, Apply):
-        return _plain((value.function, value.args, value.kwargs))
-    if is_dataclass(value):
-        return _plain_record(value)
-    if callable(value) and "<" not in getattr(value, "__qualname__", "<"):
-        return value.__module__, value.__qualname__
-    raise invalid(
-        f"a case cannot hold a {type(value).__name__}; it takes seeded arrays such as Normal((64, 64), 'fp16'), "
-        "numbers, names, lists, chips, schedules and module-level functions"
-    )
-
-
-def _plain_record(record: Any) -> Any:
-    return type(record).__name__, [_plain(getattr(record, field.name)) for field in fields(record)]
-
-
-@lru_cache(maxsize=64)
-def _chip_fingerprint(chip: Chip) -> str:
-    return fingerprint(_plain_record(chip))
+def _described(argument: Any) -> Any:
+    """An argument in plain containers. An array among them is refused, since it would travel with each case."""
+    if isinstance(argument, Apply):
+        return argument.function, _described(argument.args), _described(argument.kwargs)
+    if type(argument) in (list, tuple):
+        return list(map(_described, argument))
+    if type(argument) is dict:
+        return {name: _described(each) for name, each in argument.items()}
+    if isinstance(argument, np.ndarray | MXArray | SparseWeights) or is_tensor(argument):
+        raise invalid(
+            f"a case cannot hold a {type(argument).__name__}; it takes seeded arrays such as Normal((64, 64), 'fp16'), "
+            "or Apply with a function that makes or loads the array"
+        )
+    return argument
 
 
 def _is_number(value: Any) -> bool:

@@ -58,6 +58,7 @@ class Sweep(Printable):
     standard: str | None = None
     resumed: int = field(default=0, compare=False)
     outdated: int = field(default=0, compare=False)
+    allow_skipped: bool = field(default=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.passed is not False
@@ -81,8 +82,11 @@ class Sweep(Printable):
 
     @property
     def passed(self) -> bool | None:
-        """Whether some case ran and none failed the standard. None without a standard."""
-        return None if self.standard is None else len(self.skipped) < len(self) and not self.failed
+        """False if a case failed or was skipped, or none ran. Otherwise true, or None without a standard."""
+        skipped = len(self.skipped)
+        if self.failed or skipped == len(self) or (skipped and not self.allow_skipped):
+            return False
+        return None if self.standard is None else True
 
     def worst(self, count: int = _WORST_SHOWN) -> list[Result]:
         """Failed cases first, then by relative L2 error."""
@@ -95,6 +99,8 @@ class Sweep(Printable):
             parts.append(f"{len(self.failed):,} failed {self.standard}")
         resumed = f" ({self.resumed:,} from the results file)" if self.resumed else ""
         yield Heading(f"{counted(len(self), 'case')}{resumed}: {', '.join(parts)}", self.passed)
+        if self.passed is False and not self.failed:
+            yield "FAIL: no case ran." if len(self.skipped) == len(self) else "FAIL: not every case ran."
         if self.outdated:
             yield f"{counted(self.outdated, 'case')} ran again, as the file had only another release's results."
         if (releases := Counter(result.release for result in self)).keys() - {RELEASE}:
@@ -102,16 +108,16 @@ class Sweep(Printable):
 
     def table(self, results: Sequence[Result]) -> Table:
         """The error of those of `results` that ran."""
-        judged = self.standard is not None
-        rows = [
-            (
-                *(each.name, shape_text(each.shape), each.dtype, each.metrics.relative_l2, each.metrics.max_error),
-                *["" if each.passed is None else status(each.passed)] * judged,
-            )
-            for each in results
-            if each.metrics
-        ]
-        return Table(("case", "output", "dtype", "rel L2", "max error", *[""] * judged), rows, "lllrr")
+        columns = ["case", "output", "dtype", "rel L2", "max error"]
+        if self.standard is not None:
+            columns.append("")
+        rows = []
+        for each in results:
+            if each.metrics:
+                verdict = "" if each.passed is None else status(each.passed)
+                row = each.name, shape_text(each.shape), each.dtype, each.metrics.relative_l2, each.metrics.max_error
+                rows.append([*row, verdict][: len(columns)])
+        return Table(columns, rows, "lllrr")
 
     def sections(self) -> Iterator[Section]:
         yield from self.summary()

@@ -3,6 +3,7 @@
 Every release reads every format so far. Within a format, a field may be added but never renamed or given a new meaning.
 """
 
+import codecs
 import json
 import math
 import os
@@ -13,21 +14,25 @@ from dataclasses import fields
 from typing import Any, BinaryIO
 
 from cubesim.analysis.sweep.results import Result, Sweep
-from cubesim.errors import CubeSimError
+from cubesim.errors import CubeSimError, about, invalid
+from cubesim.json_fields import field, parse_json, shown
 from cubesim.report.metrics import Metrics
 
 FILE_VERSION = 1
 _LINE_START = b'{"cubesim_sweep": '
-_RESULT_FIELDS = frozenset(field.name for field in fields(Result))
-_METRIC_FIELDS = tuple(field.name for field in fields(Metrics))
+_REQUIRED_FIELDS = {"key": str, "name": str, "seed": int, "shape": list, "release": str}
+_OPTIONAL_FIELDS = {
+    "dtype": str, "digest": str, "metrics": dict, "passed": bool, "reason": str, "standard": str, "baseline": str,
+}  # fmt: skip
+_METRIC_FIELDS = tuple(each.name for each in fields(Metrics))
 
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
     """Every result in a sweep's results file, whichever release wrote it. Nothing runs, and the file is not changed."""
     with open(path, "rb") as stream:
-        results = tuple(_read(stream))
+        results, _ = _read(stream)
     standards = dict.fromkeys(result.standard for result in results if result.standard)
-    return Sweep(results, " or ".join(standards) or None)
+    return Sweep(tuple(results), " or ".join(standards) or None)
 
 
 @contextmanager
@@ -44,12 +49,11 @@ def appending(path: str | os.PathLike[str]) -> Iterator[tuple[list[Result], Call
     with open(path, "a+b") as stream:
         _lock(stream)
         stream.seek(0)
-        results = list(_read(stream))
-        end = stream.tell()
-        if stream.read():  # a line that was cut short
+        results, end = _read(stream)
+        if end < stream.tell():
             stream.truncate(end)
         stream.seek(max(end - 1, 0))
-        if stream.read() not in (b"", b"\n"):
+        if stream.read() not in (b"", b"\n", b"\r"):
             stream.write(b"\n")
         yield results, append
 
@@ -65,29 +69,51 @@ def _lock(stream: BinaryIO) -> None:
             raise CubeSimError(f"{stream.name} is in use by another sweep") from None
 
 
-def _read(stream: BinaryIO) -> Iterator[Result]:
-    """Stops before a last line that a crash cut short."""
-    for number, line in enumerate(stream, 1):
-        try:
-            if line.strip():
-                yield _parse(line)
-        except CubeSimError as error:
-            raise CubeSimError(f"{stream.name}, line {number}: {error}") from None
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
-                raise CubeSimError(f"{stream.name}, line {number}: not a sweep result") from None
-            stream.seek(-len(line), os.SEEK_CUR)
-            return
+def _read(stream: BinaryIO) -> tuple[list[Result], int]:
+    """The results, and the length of the file without a last line that a crash cut short."""
+    content = stream.read()
+    lines = content.splitlines(keepends=True)
+    cut = lines.pop() if lines and _is_cut_short(lines[-1]) else b""
+    results = []
+    for number, line in enumerate(lines, 1):
+        with about(f"{stream.name}, line {number}"):
+            if line.removeprefix(codecs.BOM_UTF8).strip():
+                results.append(_parse(line))
+    return results, len(content) - len(cut)
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """Whether it is the start of one result, and holds no whole one."""
+    if line.endswith((b"\n", b"\r")) or not _LINE_START.startswith(line[: len(_LINE_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(line.decode("latin-1"))
+    except (ValueError, RecursionError):
+        return line.count(_LINE_START) <= 1
+    return False
 
 
 def _parse(line: bytes) -> Result:
     """A metric that its release did not measure is NaN, and a field from a later release is passed over."""
-    record = json.loads(line)
-    if (version := record["cubesim_sweep"]) != FILE_VERSION:
-        raise CubeSimError(f"format {version} needs a later cubesim; this one reads format {FILE_VERSION}")
-    metrics = None
-    if stored := record["metrics"]:
-        values = (stored.get(name, "nan") for name in _METRIC_FIELDS)
-        metrics = Metrics(*(x if isinstance(x, int) else float(x) for x in values))  # type: ignore[arg-type]
-    record |= {"shape": tuple(record["shape"]), "metrics": metrics, "release": str(record["release"])}
-    return Result(**{name: record[name] for name in record.keys() & _RESULT_FIELDS})
+    if b"\0" in line:  # lines appended to it would be unreadable
+        raise invalid("not a sweep result in UTF-8")
+    with about("not a sweep result"):
+        record = parse_json(line)
+        version = field(record, "cubesim_sweep", int)
+    if version != FILE_VERSION:
+        raise invalid(f"format {version} needs a later cubesim; this one reads format {FILE_VERSION}")
+    with about("not a sweep result"):
+        values = {name: field(record, name, kind) for name, kind in _REQUIRED_FIELDS.items()}
+        for name, kind in _OPTIONAL_FIELDS.items():
+            if record.get(name) is not None:
+                values[name] = field(record, name, kind)
+        if "metrics" in values:
+            values["metrics"] = Metrics(*(_metric(values["metrics"], name) for name in _METRIC_FIELDS))
+    return Result(**values | {"shape": tuple(values["shape"])})
+
+
+def _metric(metrics: dict[str, Any], name: str) -> Any:
+    value = metrics.get(name, "nan")
+    if type(value) not in (int, float) and value not in ("inf", "-inf", "nan"):
+        raise invalid(f"{name!r} must be a number, got {shown(value)}")
+    return float(value) if isinstance(value, str) else value

@@ -65,6 +65,30 @@ def test_standards_and_refusals():
     assert "1 passed: hole" in str(sweep([opposed], standard="catlass"))
 
 
+@pytest.mark.parametrize("standard", [None, "mixed"])
+def test_a_sweep_fails_unless_every_case_ran(standard):
+    ran, refused = mixed()[:3], mixed()[-1:]
+    assert sweep(ran, standard=standard).passed is (standard and True)
+    outcome = sweep(ran + refused, standard=standard)
+    assert outcome.passed is False and "FAIL: not every case ran" in str(outcome)
+    assert sweep(ran + refused, standard=standard, allow_skipped=True)
+    assert not sweep(refused, standard=standard, allow_skipped=True) and not sweep([], standard=standard)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(cubesim.matmul, Normal((32, 300)), Normal((300, 32)), cube_math_type=3),
+        Case(cubesim.atomic_add, Uniform(99, "int8", -128, 127), Uniform(99, "int8", -128, 127)),
+        Case(cubesim.fixpipe, Normal((8, 16), std=50), "int8", scale=1.0),
+    ],
+)
+@pytest.mark.parametrize("standard", ["mixed", "cann_bench"])
+def test_a_sweep_judges_as_predict_does(case, standard):
+    args, kwargs = case.arguments()
+    assert sweep([case], standard=standard).passed == cubesim.predict(case.op, *args, **kwargs).judge(standard).passed
+
+
 def test_dual_standards_judge_against_the_named_baseline():
     """An adder that truncates is as good as Ampere's, which does too, but far worse than a CPU's."""
     operands = Uniform((16, 512), "fp16", 0, 1), Uniform((512, 16), "fp16", 0, 1)
@@ -154,6 +178,20 @@ def test_a_file_cut_at_any_byte_resumes(tmp_path):
         assert path.read_bytes() == whole
 
 
+@pytest.mark.parametrize("end", [b"\r", b"\r\n", b"", b" ", b"\0"])
+def test_other_line_ends_lose_no_result(tmp_path, end):
+    path = tmp_path / "results.jsonl"
+    sweep(matmuls(3), path=path)
+    whole = path.read_bytes().replace(b"\n", end)
+    path.write_bytes(whole + b'{"cubesim_sweep": 1, "ke')
+    if end.startswith(b"\r"):
+        assert sweep(matmuls(4), path=path).resumed == 3 and len(load_sweep(path)) == 4
+    else:
+        with pytest.raises(CubeSimError, match="not a sweep result"):
+            sweep(matmuls(4), path=path)
+    assert path.read_bytes().startswith(whole)
+
+
 def test_a_stored_file_opens_whole():
     outcome, lines = load_sweep(STORED), STORED.read_text().splitlines()
     assert [(result.name, result.passed) for result in outcome.worst(1)] == [("overflows", False)]
@@ -185,6 +223,7 @@ def test_another_releases_results_are_kept_but_never_resumed(tmp_path):
     [
         (b"my notes", "line 1: not a sweep result"),
         (b'[{"id": 0}]\n', "line 1: not a sweep result"),
+        (b'{"cubesim_sweep": 1, "key": 7}', "'key' must be text"),
         (b'{"cubesim_sweep": 2}', "format 2 needs a later cubesim"),
         (b'\n{"cubesim_sweep": 1, "key": \n', "line 2: not a sweep result"),
     ],
@@ -211,9 +250,8 @@ def test_two_sweeps_cannot_share_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: Case(np.matmul), "must be a cubesim operator"),
+        (lambda: Case(np.matmul), "must be an operator"),
         (lambda: Case(cubesim.matmul, np.ones((2, 2)), Normal((2, 2))), "cannot hold a ndarray"),
-        (lambda: Case(cubesim.lerp, Normal(2), Normal(2), Apply(lambda: 0.5)), "module-level"),
         (lambda: matmuls(1, cube_mathtype=3), "cube_mathtype"),
         (lambda: Uniform(3, low=2, high=1), "lower one first"),
         (lambda: Normal(3, std=-1), "negative"),
@@ -264,7 +302,7 @@ def test_an_executor_that_goes_silent_is_an_error_not_a_hang(monkeypatch):
                 future.set_result(function(*args))
             return future
 
-    monkeypatch.setattr("cubesim.analysis.sweep.runner._PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("cubesim.analysis.sweep.executors._PATIENCE_SECONDS", 0.01)
     with pytest.raises(CubeSimError, match=r"2 of 3 cases did not finish.*the scheduler is gone"):
         sweep(matmuls(3), executor=Vanishing())
 
@@ -278,9 +316,18 @@ def weight_after_one_death(marker):
     return os.kill(os.getpid(), signal.SIGKILL)
 
 
+def compositions():
+    """Functions that no worker can import."""
+
+    def biased(bias):
+        return lambda a, b: cubesim.vector.add(cubesim.matmul(a, b), bias)
+
+    return [Case(biased(bias), Normal((4, 8), "fp16"), Normal((8, 4), "fp16")) for bias in (1.0, 100.0)]
+
+
 def with_a_deadly_case(tmp_path):
     deadly = Case(cubesim.lerp, Normal(2), Normal(2), Apply(weight_after_one_death, str(tmp_path / "died")))
-    return [*mixed()[:8], deadly, *mixed()[8:]]
+    return [*mixed()[:6], *compositions(), deadly, *mixed()[8:]]
 
 
 def test_a_broken_process_pool_keeps_what_had_finished(tmp_path):

@@ -12,12 +12,11 @@ import numpy as np
 
 from cubesim.errors import CubeSimError, about, invalid
 from cubesim.files.interpret import holds_bits_of, interpret
+from cubesim.files.operands import random_tensor
 from cubesim.files.printed import Printed
 from cubesim.files.reading import read, warnings_about, with_digits
 from cubesim.files.stored import MAX_RANK, UNTYPED, Stored, named_dtype
-from cubesim.formats.arrays import allocate
-from cubesim.formats.catalog import FLOAT32, INT8, Format, get_format
-from cubesim.formats.convert import cast
+from cubesim.formats.catalog import FLOAT32, INT8, get_format
 from cubesim.hardware.layouts import get_layout
 
 TENSOR_HELP = """\
@@ -29,7 +28,6 @@ length, if not 32 bytes, is written :c0=16."""
 
 _SHAPE = re.compile(r"[(\[]? *[0-9]{1,18}( *[x×,] *[0-9]{1,18})* *,?[)\]]?", re.IGNORECASE)
 _FIELDS = ("dtype", "shape", "layout", "c0", "key", "form")
-_RANDOM_CHUNK = 1 << 22
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -40,10 +38,18 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return shape
 
 
+def is_file(text: str) -> bool:
+    return os.path.exists(_split(text)[0])
+
+
 def is_random(text: str) -> bool:
     """Whether a tensor argument is a shape. A file of that name wins."""
-    first, _ = _split(text)
-    return not os.path.exists(first) and bool(_SHAPE.fullmatch(first.strip()))
+    return not is_file(text) and bool(_SHAPE.fullmatch(_split(text)[0].strip()))
+
+
+def named_fields(text: str) -> dict[str, Any]:
+    """What the words after a file's name or a shape say, by the keywords of `load`."""
+    return _fields(_split(text)[1])
 
 
 def read_tensor(
@@ -68,7 +74,7 @@ def _read(text: str, dtype: Any, shape: Any, seed: int | Sequence[int], judged: 
         if len(words) > 1:
             raise invalid(f"random data takes only a dtype after its shape, got {text!r}")
         format = get_format(words[0].removeprefix("dtype=") if words else FLOAT32 if dtype is None else dtype)
-        return _random(parse_shape(first), format, seed)
+        return random_tensor(parse_shape(first), format, seed)
     if not os.path.exists(first):
         raise invalid(f"{first!r} is neither a file nor a shape such as 8x64x56x56")
     path = Path(first)
@@ -129,18 +135,3 @@ def _fallbacks(stored: Stored, dtype: Any, shape: Any, layout: str | None) -> di
     if stored.raw or flat or ((layout or stored.layout) and stored.shape is None):
         fields["shape"] = shape
     return fields
-
-
-def _random(shape: tuple[int, ...], format: Format, seed: int | Sequence[int]) -> np.ndarray:
-    """Standard normal floats, or uniform integers of at most 8 bits."""
-    if np.min(seed) < 0:
-        raise invalid(f"the seed must not be negative, got {np.min(seed)}")
-    generator, x = np.random.default_rng(seed), allocate(shape, format, "the random tensor")
-    low, high = int(max(format.min_value, INT8.min_value)), int(min(format.max_value, 255 >> format.signed))
-    for start in range(0, x.size, _RANDOM_CHUNK):
-        part = x.reshape(-1)[start : start + _RANDOM_CHUNK]
-        if format.is_integer:
-            part[...] = cast(generator.integers(low, high, part.size, np.int16, endpoint=True), format)
-        else:
-            part[...] = cast(generator.standard_normal(part.size, np.float32), format)
-    return x

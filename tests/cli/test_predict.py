@@ -7,8 +7,9 @@ import pytest
 
 import cubesim
 from cubesim.cli import main
-from cubesim.cli.operators import KEYWORDS, OPERATORS, get_operator
-from cubesim.ops.plan import Operator
+from cubesim.cli.operators import get_operator
+from cubesim.cli.parameters import flags_of
+from cubesim.ops.plan import OPERATORS, Operator
 
 UNARY = "relu leaky_relu gelu silu sigmoid tanh exp sqrt ln reduce_sum reduce_max"
 EXAMPLES = {
@@ -56,7 +57,7 @@ def test_every_operator_and_keyword_is_on_the_command_line():
     assert {name for name, x in (public | vars(cubesim.vector)).items() if isinstance(x, Operator)} <= set(OPERATORS)
     for name in OPERATORS:
         optional = {p.name for p in inspect.signature(get_operator(name)).parameters.values() if p.default != p.empty}
-        assert optional <= {*KEYWORDS, "chip", "c", "out", "output_mask"}, name
+        assert optional <= {"chip", "out", "dtype", "saturate", *(each.name for each in flags_of(OPERATORS[name]))}
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -134,7 +135,7 @@ def test_compare_reads_raw_files_and_exits_with_its_verdict(run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("predict conv 4x4", "OP must be one of add, "),
+        ("predict conv 4x4", "OP must be one of "),
         ("predict matmul 4x4", "matmul takes A B [BIAS], got 1 tensor"),
         ("predict matmul 4x4 4x4 --stride 2", "matmul has no option --stride"),
         ("predict matmul 4x4 5x4", "(5, 4)"),

@@ -90,7 +90,8 @@ def _complete(recording: Recording) -> tuple[dict[str, dict[str, Observation]], 
     complete, notes = {}, []
     for name in KINDS:
         found = recording.observations.get(name, {})
-        missing = [f"{name}_{role}" for role in (*REQUIRED, *["operands"] * (name == "hf32")) if role not in found]
+        needed = (*REQUIRED, "operands") if name == "hf32" else REQUIRED
+        missing = [f"{name}_{role}" for role in needed if role not in found]
         if not missing:
             complete[name] = dict(found)
         elif missing[0] in recording.skipped:

@@ -13,8 +13,8 @@ class Kind:
     max_group: int  # four times the 32 bytes that the cube takes at once
 
     @property
-    def depth(self) -> int:
-        """K: room for three of the longest groups."""
+    def k(self) -> int:
+        """Room for three of the longest groups."""
         return 3 * self.max_group
 
     @property

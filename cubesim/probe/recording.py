@@ -1,9 +1,8 @@
 """Read what a device answered: the runner's recording, or raw results beside a kit."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from cubesim.errors import CubeSimError, as_integer, invalid
 from cubesim.files.reading import load
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, get_format
 from cubesim.formats.mx import MXArray
-from cubesim.json_fields import check_header
+from cubesim.json_fields import check_header, field, parse_json
 from cubesim.probe import kit, runner
 from cubesim.probe.kinds import KINDS
 from cubesim.probe.sets import Observation, Operand, ProbeSet
@@ -27,10 +26,10 @@ class Recording:
 
     path: Path
     observations: Mapping[str, Mapping[str, Observation]]  # by kind, then by role
-    device: str = ""
-    versions: Mapping[str, str] = field(default_factory=dict)
-    date: str = ""
-    skipped: Mapping[str, str] = field(default_factory=dict)  # why, by the set's name
+    device: str
+    versions: Mapping[str, str]
+    date: str
+    skipped: Mapping[str, str]  # why, by the set's name
 
 
 def read_recording(path: Path) -> Recording:
@@ -50,32 +49,36 @@ def read_recording(path: Path) -> Recording:
 
 
 def _from_runner(path: Path) -> Recording:
-    path.stat()
+    def read(name: str, part: str) -> np.ndarray:
+        return load(path, key=f"{name}.{part}", form="npz")
+
     with _reading(path):
-        header = json.loads(load(path, key="header", form="npz").tobytes())
+        header = parse_json(load(path, key="header", form="npz").tobytes())
         check_header(header, runner.RECORDING_FORMAT, runner.RECORDING_VERSION)
-        observations = _observations(header["sets"], lambda name, part: load(path, key=f"{name}.{part}", form="npz"))
+        observations = _observations(field(header, "sets", list), read)
+        device = field(header, "device", dict)
         versions, skipped = (
             {name: str(text) for name, text in each.items()}
-            for each in (header["device"]["versions"], header["skipped"])
+            for each in (field(device, "versions", dict), field(header, "skipped", dict))
         )
-        return Recording(path, observations, str(header["device"]["name"]), versions, str(header["date"]), skipped)
+        return Recording(path, observations, field(device, "name", str), versions, field(header, "date", str), skipped)
 
 
 def _from_results(folder: Path, results: Path) -> Recording:
     def read(name: str, part: str) -> np.ndarray:
-        return np.fromfile(results / f"{name}.bin" if part == "d" else folder / kit.INPUTS / f"{name}.{part}.bin", "u1")
+        path = results / f"{name}.bin" if part == "d" else folder / kit.INPUTS / f"{name}.{part}.bin"
+        return load(path, dtype="uint8", form="raw")
 
     with _reading(folder / runner.MANIFEST):
-        manifest = json.loads((folder / runner.MANIFEST).read_bytes())
+        manifest = parse_json((folder / runner.MANIFEST).read_bytes())
         check_header(manifest, kit.FORMAT, kit.VERSION)
-        sets = {entry["name"]: entry for entry in manifest["sets"]}
+        sets = {field(entry, "name", str): entry for entry in field(manifest, "sets", list)}
     names = sorted(each.stem for each in results.glob("*.bin"))
     with _reading(results):
         for name in names:
             if name not in sets:
                 raise invalid(f"{name}.bin is named after none of the kit's sets, such as {next(iter(sets))}.bin")
-        return Recording(results, _observations([sets[name] for name in names], read))
+        return Recording(results, _observations([sets[name] for name in names], read), "", {}, "", {})
 
 
 @contextmanager
@@ -84,23 +87,23 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except CubeSimError as error:
         raise invalid(str(error) if str(path) in str(error) else f"{path}: {error}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise invalid(f"{path} is damaged ({type(error).__name__}: {error})") from None
 
 
 def _observations(entries: Any, read: Callable[[str, str], np.ndarray]) -> dict[str, dict[str, Observation]]:
     found: dict[str, dict[str, Observation]] = {name: {} for name in KINDS}
     for entry in entries:
-        m, n, k = (as_integer(entry[extent], extent, 1, MAX_EXTENT) for extent in "mnk")
-        kind, name = KINDS[entry["kind"]], entry["name"]
+        m, n, k = (as_integer(field(entry, extent), extent, 1, MAX_EXTENT) for extent in "mnk")
+        name, role, kind = field(entry, "name", str), field(entry, "role", str), KINDS.get(field(entry, "kind", str))
+        if kind is None:
+            raise invalid(f"the kind of {name} is none of {', '.join(KINDS)}")
         a, b = (
-            _operand(read, name, side, get_format(entry[side]), (rows, k), kind.scaled)
+            _operand(read, name, side, get_format(field(entry, side, str)), (rows, k), kind.scaled)
             for side, rows in (("a", m), ("b", n))
         )
         data = read(name, "d")
-        format = get_format(entry["d"]) if "d" in entry else _output_format(data.size, m * n, kind.a)
+        format = get_format(field(entry, "d", str)) if "d" in entry else _output_format(data.size, m * n, kind.a)
         d = _typed(data, format, (m, n), f"the result of {name}")
-        found[kind.name][entry["role"]] = Observation(ProbeSet(kind, entry["role"], a, b), d)
+        found[kind.name][role] = Observation(ProbeSet(kind, role, a, b), d)
     return {name: by_role for name, by_role in found.items() if by_role}
 
 

@@ -32,8 +32,9 @@ class KindFit:
     @property
     def fits(self) -> bool:
         # Summing all of K at once can only be told from a long group at a long K.
-        roles = (*REQUIRED, "operands", *(("long",) if isinstance(self.model, Exact) else ()))
-        return not self.wrong(*roles)
+        if isinstance(self.model, Exact) and self.wrong("long"):
+            return False
+        return not self.wrong(*REQUIRED, "operands")
 
     def wrong(self, *roles: str) -> int:
         return sum(self.differences.get(role, 0) for role in roles)

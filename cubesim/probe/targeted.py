@@ -126,7 +126,7 @@ class Questions:
 
     def last(self, *terms: float) -> Probe:
         """At the end of K, where no later group can cut the result."""
-        return dict(enumerate(terms, self.kind.depth - len(terms)))
+        return dict(enumerate(terms, self.kind.k - len(terms)))
 
     def subnormal_exponents(self, accumulator: Format) -> range:
         return range(accumulator.min_exponent - 1, accumulator.min_exponent - accumulator.fraction_bits - 1, -1)
@@ -173,9 +173,9 @@ class Questions:
         rows = [row for row, a, b in held if row.key == key_of(a, b)]
         return self._stack(role, rows + [self.lay_out({})] * (-len(rows) % SET_MULTIPLE))
 
-    def lay_out(self, probe: Probe) -> "Row":
+    def lay_out(self, probe: Probe) -> "ProbeRow":
         terms = {at * self.pitch: term if isinstance(term, Term) else Term(term) for at, term in probe.items()}
-        row = Row(np.zeros((2, self.kind.depth)), np.zeros((2, self.kind.depth // BLOCK_SIZE), np.int64))
+        row = ProbeRow(np.zeros((2, self.kind.k)), np.zeros((2, self.kind.k // BLOCK_SIZE), np.int64))
         for k, term in terms.items():
             if term.fixed:
                 row.elements[:, k] = term.a, term.b
@@ -196,7 +196,7 @@ class Questions:
             b_exponent = max(exponent // 2, int(math.log2(b.smallest)))
         return _with_exponent(term.a, exponent - b_exponent), _with_exponent(term.b, b_exponent)
 
-    def _stack(self, role: str, rows: list["Row"]) -> ProbeSet:
+    def _stack(self, role: str, rows: list["ProbeRow"]) -> ProbeSet:
         elements, scales = (np.stack(each, axis=1) for each in zip(*rows, strict=True))
         a, b = (
             operand(elements[side], format, scales[side] if self.kind.scaled else None)
@@ -205,7 +205,7 @@ class Questions:
         return ProbeSet(self.kind, role, a, b)
 
 
-class Row(NamedTuple):
+class ProbeRow(NamedTuple):
     """A probe's row of `a` above its row of `b`."""
 
     elements: np.ndarray

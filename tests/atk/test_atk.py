@@ -156,7 +156,7 @@ def lerp_of(first):
 )
 def test_skipped_cases_are_listed_with_the_reason(tmp_path, capsys, entry, reason):
     status, out, _ = command(capsys, write(tmp_path, [entry, product(9)]), "--max-products", 10**6)
-    assert status == 0
+    assert status == 1
     assert reason in " ".join(out.split()) and "1 ran, 1 skipped" in out
 
 

@@ -12,6 +12,7 @@ from cubesim.cli.parameters import flags_of
 from cubesim.ops.plan import OPERATORS, Operator
 
 UNARY = "relu leaky_relu gelu silu sigmoid tanh exp sqrt ln reduce_sum reduce_max"
+UNARY += " reciprocal abs neg round rsqrt exp2 log2 erf to_hf32"
 EXAMPLES = {
     "conv1d": "2x8x20 4x4x3 4 --groups 2 --padding same",
     "conv2d": "1x4x9x9 4x4x3x3 --stride 2,1 --padding 1 --bias 4 --dtype bf16",
@@ -33,6 +34,9 @@ EXAMPLES = {
     "lerp": "8x8 8x8 0.3 --dtype fp16",
     "fixpipe": "8x8 --out-dtype fp16 --relu",
     "atomic_add": "8x8 8x8 8x8",
+    "cast": "4x8 bf16 --rounding away --saturate",
+    "where": "4x8 4x8 0.5",
+    "clip": "4x8 --min -1 --max 2",
     "mul_add": "8 8 8",
     **dict.fromkeys(("add", "sub", "mul", "divide", "maximum", "minimum"), "4x8 8"),
     **dict.fromkeys(UNARY.split(), "4x8"),

@@ -27,6 +27,10 @@ class Standard:
     extra_options: tuple[str, ...] = ()
     listed_for: tuple[str, ...] | None = None  # the dtypes for which "all" shows it, if fewer than `kinds`
 
+    @property
+    def uses_baseline(self) -> bool:
+        return self.needs_baseline or self.rule in (cann.cann_bench, msprobe.ulp_rule)
+
     @cached_property
     def options(self) -> tuple[str, ...]:
         parameters = inspect.signature(self.rule).parameters.values()
@@ -62,7 +66,7 @@ _ROWS = (
     Standard("mere_mare", cann.mere_mare, _TABLED),
     Standard("cann_bench", cann.cann_bench, listed_for=(*_TABLED, "integer")),
     *(
-        Standard(f"dual_{level.lower()}", cann.dual, _TABLED, True, {"level": level}, ("dual",) * (level == "L1"))
+        Standard(f"dual_{level.lower()}", cann.dual, _TABLED, True, {"level": level}, ("dual",) if level == "L1" else ())
         for level in LEVELS
     ),
     *(
@@ -71,7 +75,7 @@ _ROWS = (
             atk.single_bm,
             _PLAIN,
             presets={"type": type},
-            aliases=(type, f"single_bm_{type}", *("single_bm",) * (type == "high_precision")),
+            aliases=(type, f"single_bm_{type}", *(["single_bm"] if type == "high_precision" else [])),
             extra_options=atk.OVERRIDES,
         )
         for type in atk.TYPES

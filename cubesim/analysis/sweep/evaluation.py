@@ -34,7 +34,8 @@ class KeyedCase:
 
     def _measured(self, blank: Result) -> Result:
         args, kwargs = self.case.arguments()
-        reports = predict(self.case.op, *args, baseline=self.baseline or "hopper", **kwargs).parts.values()
+        whole = predict(self.case.op, *args, baseline=self.baseline or "hopper", **kwargs)
+        reports = getattr(whole, "parts", {"": whole}).values()
         digest, results = hashlib.sha256(), []
         for report in reports:
             arrays = _arrays(report.output)
@@ -43,7 +44,7 @@ class KeyedCase:
             dtype = format_of(arrays[0], "the output").name
             result = replace(blank, shape=arrays[0].shape, dtype=dtype, metrics=report.metrics)
             if self.standard is not None:
-                # Only a dual standard has a baseline, and simulating one costs as much as the case.
+                # Most standards use no baseline, and simulating one costs as much as the case.
                 verdict = report.judge(self.standard, **{} if self.baseline else {"baseline": None})
                 result = replace(result, passed=verdict.passed, reason=verdict.reason)
             results.append(result)

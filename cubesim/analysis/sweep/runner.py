@@ -51,7 +51,10 @@ def sweep(
         usable = {result.key: result for result in stored if result.release == RELEASE}
         done = {key: usable[key] for key in keys if key in usable}
         todo = {key: case for key, case in zip(keys, cases, strict=True) if key not in done}
-        resumed, outdated = sum(key in done for key in keys), len(todo.keys() & {result.key for result in stored})
+        resumed = sum(key in done for key in keys)
+        # Keys change with the release too, so its results are told by their names.
+        earlier = {(result.name, result.seed) for result in stored if result.release != RELEASE}
+        outdated = sum((case.name, case.seed) in earlier for case in todo.values())
         for result in done.values():
             report(result)
         pending = [KeyedCase(key, case, standard, baseline) for key, case in todo.items()]
@@ -77,5 +80,5 @@ def _checked(standard: str | None, baseline: str | None) -> tuple[str | None, st
         raise invalid("a sweep judges by one standard, got 'all'")
     found = get_standard(standard)
     if baseline is None:
-        return found.name, "hopper" if found.needs_baseline else None
+        return found.name, "hopper" if found.uses_baseline else None
     return found.name, as_choice(baseline, "baseline", BASELINES)

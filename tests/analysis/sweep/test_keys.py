@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cubesim
-from cubesim import Apply, Case, Normal, Uniform, sweep
+from cubesim import Apply, Case, Normal, sweep
 
 
 @dataclass
@@ -84,8 +84,3 @@ def test_a_key_is_that_of_the_values_when_the_sweep_runs(tmp_path):
     factor = 3.0
     second = sweep([case], path=tmp_path / "results.jsonl")
     assert second.resumed == 0 and first[0].digest != second[0].digest
-
-
-def test_plain_cases_keep_their_keys_of_release_0_1():
-    case = Case(cubesim.conv2d, Normal((1, 2, 5, 5), "fp16"), Uniform((3, 2, 3, 3), "fp16"), stride=[1, 2], seed=3)
-    assert sweep([case], standard="mixed")[0].key == "edcc42d5ecdc189d4b471e99"

@@ -203,6 +203,14 @@ def test_a_stored_file_opens_whole():
         assert {name: getattr(result, name) for name in record} == record
 
 
+def test_a_stored_file_is_continued(tmp_path):
+    (path := tmp_path / "results.jsonl").write_bytes(STORED.read_bytes())
+    outcome = sweep(matmuls(2), path=path, standard="mixed")
+    assert path.read_bytes().startswith(STORED.read_bytes()) and outcome[0].digest == load_sweep(STORED)[0].digest
+    assert load_sweep(path).results == load_sweep(STORED).results + outcome.results
+    assert sweep(matmuls(2), path=path, standard="mixed").resumed == 2
+
+
 def test_another_releases_results_are_kept_but_never_resumed(tmp_path):
     path, fresh = tmp_path / "results.jsonl", sweep(matmuls(3))
     sweep(matmuls(2), path=path)

@@ -1,37 +1,47 @@
-"""Flash attention, as the 950's CATLASS kernel computes it."""
+"""Flash attention, as the vendor's kernels compute it."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.engine.softmax import Softmax
-from cubesim.engine.vector_math import vector_unit
+from cubesim.engine.vector_math import VectorUnit, apply
 from cubesim.errors import invalid
-from cubesim.formats.arguments import check_broadcasts_to
-from cubesim.formats.arrays import allocate, as_array
-from cubesim.formats.catalog import FLOAT32, FLOAT64, Format, Rounding
-from cubesim.formats.convert import cast, widen
-from cubesim.formats.tiles import Tile, tiles
-from cubesim.hardware.chips import ASCEND_950
-from cubesim.hardware.evidence import Claim, Evidence
-from cubesim.hardware.lookup import ChipLike, get_chip
-from cubesim.jit.threads import for_each
-from cubesim.ops.attention.online_softmax import OnlineSoftmax, reference_attention, reference_rows, softmax_plan
-from cubesim.ops.attention.paged import PageTable, as_counts, as_scale, common_format
-from cubesim.ops.plan import Call, Operator
-from cubesim.ops.vector.call import in_float64
+from cubesim.formats.arrays import allocate, bits_of
+from cubesim.formats.blocks import blocks, round_up
+from cubesim.formats.catalog import FLOAT32
+from cubesim.hardware.lookup import ChipLike
+from cubesim.hardware.stock.attention import Kernel
+from cubesim.jit.threads import abandoned, for_each, thread_count
+from cubesim.jit.values import Value
+from cubesim.ops.attention import traits
+from cubesim.ops.attention.geometry import Geometry, Tile
+from cubesim.ops.attention.online_softmax import GATHERED_ELEMENTS, SPAN_SCORES, OnlineSoftmax, Pipeline
+from cubesim.ops.attention.operands import Operands, check_operands
+from cubesim.ops.attention.reference import Formula, exact_attention, softmax_times_values
+from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.traits import Roles
 
-_BLOCK = 128
-_KERNEL_HEAD_SIZE = 128
-_HIDDEN_SCORE = float.fromhex("-0x1.c363ccp127")  # -3e38 in float32
-_TILE_ROWS = 256
-_TILE_SCORES = 1 << 18  # with few keys, a tile takes more rows
-_REFERENCE_KEY_ELEMENTS = 1 << 21
-_LAYOUTS = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3)}
-_PIPELINE = Claim("attention pipeline", "online softmax over blocks of 128 keys", Evidence.SOURCE, "CATLASS example 49")
+_TILE_ROWS = 512  # each tile packs the keys anew
+_FEWEST_SHARED_ROWS = 96
+_MOST_SCORES = 1 << 20  # of one block
+
+
+class WithMaxAndSum(NamedTuple):
+    output: Any
+    row_max: Any
+    row_sum: Any
+
+
+class WithLogSumExp(NamedTuple):
+    output: Any
+    lse: Any
+
+
+_OUTPUTS = {None: (), "max_sum": WithMaxAndSum._fields, "lse": WithLogSumExp._fields}
 
 
 @Operator
@@ -41,133 +51,170 @@ def attention(
     v: Any,
     *,
     mask: Any = None,
+    bias: Any = None,
     causal: bool | str = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: str | None = None,
     scale: float | None = None,
+    scale_bias: bool = False,
     block_table: Any = None,
     kv_lengths: Any = None,
+    q_lengths: Any = None,
     layout: str = "BNSD",
+    heads: int | None = None,
+    kernel: str | None = None,
+    block: int | None = None,
+    zero_hidden_rows: bool | None = None,
+    statistics: str | None = None,
     chip: ChipLike = "950",
 ) -> Call:
-    """`softmax(scale * q @ k.T) @ v` for float16 or bfloat16, by an online softmax over blocks of 128 keys.
+    """`softmax(scale * q @ k.T + bias) @ v` in float16, bfloat16 or float32, by an online softmax over blocks of keys.
 
-    Tensors are [batch, heads, sequence, size], or [batch, sequence, heads, size] with `layout="BSND"`. Consecutive
-    query heads share a key head if there are fewer of those. With a `block_table`, k and v are
-    [pages, page_size, heads, size]. `kv_lengths` says how many keys each sequence has.
+    `kernel` is "flash" (FlashAttentionScore, the 910B's default), "infer" (FusedInferAttentionScore) or "catlass" (the
+    950's default). `block` overrides its keys per block.
 
-    `mask` broadcasts to [batch, heads, queries, keys]; non-zero *hides* a key, the opposite of torch. `causal=True`
-    aligns the first query with the first key, and `causal="bottom_right"` the last with the last.
+    `layout` is "BNSD", [batch, heads, sequence, size], or "BSND"; "BSH" or "SBH", with `heads`; or "TND", with the
+    sequences end to end. `q_lengths` and `kv_lengths` are each sequence's own. Consecutive query heads share a key head
+    if there are fewer of those. With a `block_table`, k and v are [pages, page_size, heads, size].
+
+    `mask` and `bias` broadcast to [batch, heads, queries, keys]; non-zero *hides* a key, the opposite of torch.
+    `causal=True` aligns the first query with the first key, and `causal="bottom_right"` the last with the last.
+    `window=(before, after)` leaves each query so many keys around its own; without `causal`, that is counted from the
+    bottom right unless `align="top_left"`. `scale_bias` adds the bias before the scale. `zero_hidden_rows` says
+    whether a query with every key hidden gives 0.
+
+    `statistics="max_sum"` returns (output, row_max, row_sum), and "lse" returns (output, lse).
     """
-    chip = get_chip(chip)
-    if chip.arch != ASCEND_950.arch:
-        raise invalid(f"attention models the Ascend 950's kernel, but chip is {chip}; mla models the 910B's")
-    arrays = {"q": as_array(q, "q"), "k": as_array(k, "k"), "v": as_array(v, "v")}
-    format = common_format(arrays)
-    if not isinstance(layout, str) or layout.upper() not in _LAYOUTS:
-        raise invalid(f"layout must be {' or '.join(_LAYOUTS)}, got {layout!r}")
-    order = _LAYOUTS[layout.upper()]
-    heads = _Heads.of(arrays, order, mask, causal, block_table, kv_lengths)
-    depth, width = heads.q.shape[-1], heads.v.shape[-1]
-    scale64, shape = as_scale(scale, depth), (*arrays["q"].shape[:-1], width)
-    softmax = Softmax(vector_unit(chip), chip.cast(format, Rounding.AWAY), _HIDDEN_SCORE)
-    notes = ("the kernel refuses head sizes above 128; its steps are carried on here",)
-    plan = softmax_plan("attention", chip, shape, softmax, max(heads.lengths, default=0), _BLOCK, _PIPELINE)
-    plan = replace(plan, notes=notes if max(depth, width) > _KERNEL_HEAD_SIZE else ())
+    operands = check_operands(locals())
+    if not isinstance(statistics, str | None) or statistics not in _OUTPUTS:
+        raise invalid(f"statistics must be None, 'max_sum' or 'lse', got {statistics!r}")
+    plan, roles = _plan(operands.geometry, operands.pipeline, operands.float64_names(), statistics)
 
-    def output(format: Format) -> tuple[np.ndarray, np.ndarray]:
-        out = allocate(shape, format)
-        return out, out.transpose(order).reshape(*heads.q.shape[:-1], width)
+    def run() -> Any:
+        results = simulate(operands, statistics is not None)
+        if statistics == "lse":
+            unit = operands.pipeline.softmax.unit
+            return WithLogSumExp(results[0], apply(_log_sum_exp, unit, results[1:], results[1]))
+        return WithMaxAndSum(*results) if statistics else results[0]
 
-    def run() -> np.ndarray:
-        (out, by_head), scale32 = output(format), cast(scale64, FLOAT32)
-        most_rows = max(_TILE_ROWS, _TILE_SCORES // max([_BLOCK, *heads.lengths]))
-        pieces = heads.tiles(lambda *extents: math.prod(extents) <= most_rows)
+    def reference(formula: Formula = softmax_times_values) -> Any:
+        output, row_max, row_sum = exact_attention(operands, formula)
+        if statistics == "lse":
+            with np.errstate(all="ignore"):
+                return WithLogSumExp(output, np.log(row_sum) + row_max)
+        return WithMaxAndSum(output, row_max, row_sum) if statistics else output
 
-        def run_piece(index: int) -> None:
-            tile = pieces[index]
-            state = OnlineSoftmax(softmax, chip, _BLOCK, scale32, heads.q[tile], width)
-            for keys in state.spans(0, heads.lengths[tile[0].start]):
-                state.absorb(*heads.keys_and_values(tile, keys), heads.hidden(tile, keys))
-            state.finish(by_head[tile])
-
-        for_each(len(pieces), run_piece)
-        return out
-
-    def reference() -> np.ndarray:
-        (out, by_head), longest = output(FLOAT64), max(heads.lengths, default=1)
-        most_heads, most_rows = max(_REFERENCE_KEY_ELEMENTS // (longest * depth), 1), reference_rows(longest)
-        held = None
-        for tile in heads.tiles(lambda *n: n[0] * n[1] <= most_heads and math.prod(n) <= most_rows):
-            keys = slice(0, heads.lengths[tile[0].start])
-            if held != tile[:2]:
-                held, (k, v) = tile[:2], (widen(x)[:, :, None] for x in heads.keys_and_values(tile, keys))
-            by_head[tile] = reference_attention(heads.q[tile], k, v, scale64.item(), heads.hidden(tile, keys))
-        return out
-
-    return Call(plan, run, lambda: in_float64(reference))
+    return Call(
+        plan,
+        run,
+        reference,
+        roles=roles,
+        routes=partial(traits.routes, operands, reference),
+        mistakes=partial(traits.mistakes, operands, reference, attention),
+        products=None if statistics else partial(traits.heads, operands),
+    )
 
 
-@dataclass(frozen=True)
-class _Heads:
-    """The operands, cut up by tiles of [batch, key head, query head within its group, query]."""
+@lru_cache(maxsize=256)
+def _plan(geometry: Geometry, pipeline: Pipeline, wide: tuple[str, ...], statistics: str | None) -> tuple[Plan, Roles]:
+    keys, size = max(geometry.kv_lengths, default=0), max(geometry.size, geometry.value_size)
+    plan = pipeline.plan("attention", geometry.output_shape, keys, size)
+    plan = replace(plan, operand_steps=dict.fromkeys(wide, pipeline.entry_steps))
+    return plan, replace(traits.ROLES, outputs=_OUTPUTS[statistics], axes=traits.axes(geometry.layout))
 
-    q: np.ndarray
-    k: np.ndarray  # [batch, heads, keys, size], or pages as given
-    v: np.ndarray
-    pages: PageTable | None
-    lengths: list[int]
-    mask: np.ndarray | None
-    causal: object
 
-    @classmethod
-    def of(
-        cls, arrays: dict[str, np.ndarray], order: tuple[int, ...], mask: Any, causal: Any, table: Any, lengths: Any
-    ) -> "_Heads":
-        shapes = ", ".join(f"{name} {x.shape}" for name, x in arrays.items())
-        if any(x.ndim != 4 or not x.shape[-1] for x in arrays.values()):
-            raise invalid(f"q, k and v must have four axes and a head size of at least 1, got {shapes}")
-        q, k, v = (x.transpose(order) if table is None or name == "q" else x for name, x in arrays.items())
-        (batch, heads, queries, depth), key_heads = q.shape, k.shape[1 if table is None else 2]
-        if k.shape[:-1] != v.shape[:-1] or k.shape[-1] != depth or (table is None and len(k) != batch):
-            raise invalid(f"k must have q's batch and head size, and v must match k but for its size; got {shapes}")
-        if not key_heads or heads % key_heads:
-            raise invalid(f"q's {heads} heads must be a multiple of k's {key_heads}; check the layout of {shapes}")
-        pages = None if table is None else PageTable(table, lengths, *k.shape[:2])
-        if pages is None:
-            if not k.shape[2]:
-                raise invalid(f"k has no keys to attend to: {shapes}")
-            lengths = as_counts(k.shape[2] if lengths is None else lengths, "kv_lengths", batch, 1, k.shape[2])
-        elif len(lengths := pages.lengths) != batch:
-            raise invalid(f"block_table must have a row for each of q's {batch} sequences, got {len(lengths)}")
-        if not isinstance(causal, str | int | np.bool_) or causal not in (False, True, "top_left", "bottom_right"):
-            raise invalid(f"causal must be False, True, 'top_left' or 'bottom_right', got {causal!r}")
+def _log_sum_exp(unit: VectorUnit, row_max: Value, row_sum: Value) -> Value:
+    return unit.ln(row_sum) + row_max
 
-        split = (batch, key_heads, heads // key_heads, queries)
-        if mask is not None:
-            mask = as_array(mask, "mask")
-            if mask.dtype.kind not in "biu":
-                raise invalid(f"mask must be boolean or integer, non-zero where a key is hidden, got {mask.dtype}")
-            keys = k.shape[2] if pages is None else max([*lengths, *mask.shape[-1:]])
-            check_broadcasts_to(mask.shape, "mask", (batch, heads, queries, keys))
-            mask = np.broadcast_to(mask, (batch, heads, queries, keys)).reshape(*split, keys)
-        return cls(q.reshape(*split, depth), k, v, pages, lengths, mask, causal)
 
-    def tiles(self, fits: Callable[..., bool]) -> list[Tile]:
-        """Sequences share a tile only if their keys lie alike."""
-        alike = self.pages is None and len(set(self.lengths)) == 1
-        return list(tiles(self.q.shape[:-1], lambda *extents: (alike or extents[0] == 1) and fits(*extents), 2))
+def simulate(operands: Operands, with_statistics: bool) -> list[np.ndarray]:
+    """The output, and if asked each row's maximum and sum."""
+    geometry, pipeline = operands.geometry, operands.pipeline
+    results = [allocate(geometry.output_shape, pipeline.format)]
+    if with_statistics:
+        results += [allocate(geometry.statistics_shape, FLOAT32) for _ in range(2)]
+    out, statistics = geometry.grouped(results[0]), [geometry.grouped_statistic(x) for x in results[1:]]
+    few_rows = math.prod(out.shape[:-1]) < 2 * _FEWEST_SHARED_ROWS
+    tiles = _tiles(geometry, pipeline, 1 if few_rows else thread_count())
+    finite: dict[tuple[int, ...], bool] = {}
 
-    def keys_and_values(self, tile: Tile, keys: slice) -> tuple[np.ndarray, np.ndarray]:
-        batch, heads = tile[:2]
-        if self.pages is None:
-            return self.k[batch, heads, keys], self.v[batch, heads, keys]
-        k, v = (self.pages.gather(x[:, :, heads], batch.start, keys).swapaxes(0, 1)[None] for x in (self.k, self.v))
-        return k, v
+    def has_finite_values(tile: Tile) -> bool:
+        heads = tile.index[0].start, tile.index[0].stop, tile.index[1].start, tile.index[1].stop
+        if heads not in finite:
+            finite[heads] = _has_finite_values(operands, tile)
+        return finite[heads]
 
-    def hidden(self, tile: Tile, keys: slice) -> np.ndarray | None:
-        hidden = None if self.mask is None else self.mask[(*tile, keys)].astype(bool, copy=False)
-        rows = tile[-1]
-        shift = self.lengths[tile[0].start] - self.q.shape[-2] if self.causal == "bottom_right" else 0
-        if not self.causal or keys.stop - 1 <= rows.start + shift:
-            return hidden
-        later = ~np.tri(rows.stop - rows.start, keys.stop - keys.start, rows.start + shift - keys.start, bool)
-        return later if hidden is None else hidden | later
+    def run_tile(index: int) -> None:
+        tile, keys = tiles[index]
+        if keys.start == keys.stop:
+            for x, value in zip((out, *statistics), (0, pipeline.kernel.hidden_score, math.inf), strict=False):
+                x[tile.rows] = value
+        elif state := _attend(operands, tile, keys, has_finite_values):
+            state.finish(out[tile.rows])
+            if statistics:
+                state.save_statistics(*(x[tile.rows] for x in statistics))
+
+    for_each(len(tiles), run_tile)
+    return results
+
+
+def _attend(
+    operands: Operands, tile: Tile, keys: slice, has_finite_values: Callable[[Tile], bool]
+) -> OnlineSoftmax | None:
+    """The state after these keys, or None if the call was abandoned."""
+    state = OnlineSoftmax(operands.pipeline, operands.scale, operands.q[tile.rows], operands.geometry.value_size)
+
+    def absorb(start: int, stop: int) -> None:
+        for span in state.spans(slice(start, stop), gathered=operands.pages is not None):
+            band = tile.first_seen - span.start, tile.last_seen - span.start
+            state.absorb(*operands.keys_and_values(tile, span), *operands.mask_and_bias(tile, span), band)
+
+    hidden_from = _first_of_hidden_blocks(operands, tile, keys)
+    absorb(keys.start, hidden_from)
+    if hidden_from < keys.stop and not (has_finite_values(tile) and state.absorb_hidden()):
+        absorb(hidden_from, keys.stop)
+    return None if abandoned() else state
+
+
+def _first_of_hidden_blocks(operands: Operands, tile: Tile, keys: slice) -> int:
+    """Where the blocks at the end begin that hold no key for any query of the tile."""
+    kernel = operands.pipeline.kernel
+    if keys.stop - keys.start <= kernel.block or kernel.adds_hidden_score:  # which lets a hidden NaN through
+        return keys.stop
+    stop = max(tile.seen_by(tile.queries).stop, keys.start)
+    mask = operands.mask_and_bias(tile, slice(keys.start, stop))[0]
+    if mask is not None and mask.shape[-1] > 1:
+        seen = np.flatnonzero(~mask.all(axis=(0, 1, 2, 3)))
+        stop = keys.start + int(seen[-1]) + 1 if seen.size else keys.start
+    return min(keys.start + round_up(stop - keys.start, kernel.block), keys.stop)
+
+
+def _has_finite_values(operands: Operands, tile: Tile) -> bool:
+    pipeline, size = operands.pipeline, operands.geometry.value_size * math.prod(tile.extents[:2])
+    for keys in blocks(tile.keys, max(GATHERED_ELEMENTS // size, 1)):
+        codes = bits_of(pipeline.rounded(operands.keys_and_values(tile, keys)[1]))
+        if (codes << 1).max() >> 1 >= pipeline.format.inf_code:
+            return False
+    return True
+
+
+@lru_cache(maxsize=64)
+def _tiles(geometry: Geometry, pipeline: Pipeline, threads: int) -> list[tuple[Tile, slice]]:
+    """Each with the keys that it visits, the longest first."""
+    kernel, size, tiles = pipeline.kernel, max(geometry.size, geometry.value_size), []
+    share = max(geometry.heads * sum(geometry.q_lengths) // threads, _FEWEST_SHARED_ROWS)
+    for sequences in geometry.sequences():
+        block = min(max(sequences.keys, 1), kernel.block)
+        most_heads = GATHERED_ELEMENTS // (block * size) if geometry.page_size else math.inf
+        most_rows = min(max(_TILE_ROWS, SPAN_SCORES // max(sequences.keys, size)), _MOST_SCORES // block, share)
+        for tile in geometry.tiles(sequences, kernel.query_tile, most_heads, most_rows):
+            tiles.append((tile, _visited(kernel, tile, sequences.queries)))
+    return sorted(tiles, key=lambda each: each[1].start - each[1].stop)
+
+
+def _visited(kernel: Kernel, tile: Tile, queries: int) -> slice:
+    """The keys that the kernel walks for its own tile of queries, in which ours lies."""
+    first = tile.queries.start - tile.queries.start % kernel.query_tile
+    seen = tile.weighed_by(slice(first, min(first + kernel.query_tile, queries)), kernel.zero_hidden_rows)
+    start = seen.start - seen.start % kernel.block if kernel.aligns_first_block else seen.start
+    return slice(start, seen.stop if kernel.stops_at_last_seen else tile.keys)

@@ -1,39 +1,40 @@
 """Paged multi-head latent attention, as the 910B's CATLASS kernel computes it."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.engine.softmax import Softmax
-from cubesim.engine.vector_math import vector_unit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array, bits_of
 from cubesim.formats.catalog import FLOAT16, FLOAT32, FLOAT64
 from cubesim.formats.convert import convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
-from cubesim.hardware.chips import ASCEND_910B
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.jit.threads import abandoned, for_each
-from cubesim.ops.attention.mla_tiling import PAGE, WIDE_HEADS, pieces, token_splits, uses_amla
-from cubesim.ops.attention.online_softmax import OnlineSoftmax, reference_attention, reference_rows, softmax_plan
-from cubesim.ops.attention.paged import PageTable, as_counts, as_scale, common_format
-from cubesim.ops.plan import Call, Operator
+from cubesim.ops.attention import traits
+from cubesim.ops.attention.arguments import PageTable, as_block_table, as_counts, as_scale, common_format, each_count
+from cubesim.ops.attention.mla_tiling import WIDE_HEADS, pieces, token_splits, uses_amla
+from cubesim.ops.attention.online_softmax import OnlineSoftmax, Pipeline, set_up
+from cubesim.ops.attention.reference import REFERENCE_SCORES, Formula, product, softmax_times_values
+from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.products import Head, Label
+from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector import instructions as vector
-from cubesim.ops.vector.call import in_float64
+from cubesim.ops.vector.reductions import reduce_max, reduce_sum
 
 _WIDE_BLOCK = 512
 _TILE_ROWS = 256
 _MOST_SPLITS = 1024
 # The scale reaches the kernel through a float16 parameter, whatever the tensors' type.
 _SCALE_STEPS = (Conversion(FLOAT32), Conversion(FLOAT16))
-_PIPELINE = Claim("MLA pipeline", "online softmax with a float16 scale", Evidence.SOURCE, "CATLASS example 19")
+_FLOAT16_SCALE = Claim("MLA scale", "rounded to float16", Evidence.SOURCE, "CATLASS example 19")
 
 
 @Operator
@@ -60,65 +61,119 @@ def mla(
     keys and whether the AMLA variant runs. `kv_splits` (one count, or one per sequence) and `amla` override it.
     """
     chip = get_chip(chip)
-    if chip.arch != ASCEND_910B.arch:
-        raise invalid(f"mla models the Ascend 910B's kernel, but chip is {chip}; attention models the 950's")
+    if chip.attention.latent is None or not chip.units:
+        raise invalid(f"mla models the Ascend 910B's kernel, but chip is {chip}; attention runs on both")
     given = {"q": q, "q_rope": q_rope, "k": k, "k_rope": k_rope}
     arrays = {name: as_array(x, name) for name, x in given.items()}
     format = common_format(arrays)
     q, q_rope, k, k_rope = _check_shapes(arrays)
-    (tokens, heads, width), table = q.shape, PageTable(block_table, kv_lengths, *k.shape[:2])
-    counts = as_counts(1 if q_lengths is None else q_lengths, "q_lengths", len(table.lengths), 0, max(tokens, 1))
+    (tokens, heads, width), table = q.shape, as_block_table(block_table)
+    lengths = each_count(as_counts(kv_lengths, "kv_lengths"), "kv_lengths", len(table), 1, table.shape[1] * k.shape[1])
+    counts = each_count(as_counts(q_lengths, "q_lengths"), "q_lengths", len(table), 0, max(tokens, 1), default=1)
     if sum(counts) != tokens:
         raise invalid(f"q has {tokens} tokens, but q_lengths (by default 1 per sequence) add up to {sum(counts)}")
-    scale64 = as_scale(scale, width + q_rope.shape[-1])
-    amla, splits = _tiling(heads, counts, table.lengths, chip, kv_splits, amla)
-    block = _WIDE_BLOCK if heads == WIDE_HEADS else PAGE
-    softmax = Softmax(vector_unit(chip), chip.cast(format), -math.inf, amla)
+    latent = _Latent(q, q_rope, k, k_rope, PageTable(table, lengths, *k.shape[:2]), counts, lengths)
+    scale = as_scale(scale, width + q_rope.shape[-1])
+    amla, splits = _tiling(heads, counts, lengths, chip, kv_splits, amla)
+    block = _WIDE_BLOCK if heads == WIDE_HEADS else chip.attention.latent.block
+    pipeline = set_up(chip, replace(chip.attention.latent, block=block), format, amla=amla)
 
-    most = max((len(pieces(n, max(each))) for n, each in zip(table.lengths, splits, strict=True) if each), default=1)
+    most = max((len(pieces(n, max(each))) for n, each in zip(lengths, splits, strict=True) if each), default=1)
     variant = "the AMLA variant" if amla else f"keys split over up to {most} cores" if most > 1 else "no KV split"
-    claims = (_PIPELINE, chip.claim("cores")) if kv_splits is None else (_PIPELINE,)
-    plan = softmax_plan("mla", chip, q.shape, softmax, max(table.lengths, default=0), block, *claims)
-    plan = replace(plan, operand_steps={"scale": _SCALE_STEPS}, notes=(f"blocks of {block} keys, {variant}",))
+    claims = (_FLOAT16_SCALE, chip.claim("cores")) if kv_splits is None else (_FLOAT16_SCALE,)
+    plan = pipeline.plan("mla", q.shape, max(lengths, default=0), width, *claims)
+    steps = {name: pipeline.entry_steps for name, x in arrays.items() if x.dtype == np.float64}
+    notes = (f"blocks of {block} keys, {variant}", *plan.notes)
+    plan = replace(plan, operand_steps={**steps, "scale": _SCALE_STEPS}, notes=notes)
+    reference = partial(latent.exact, scale)
+    return Call(
+        plan,
+        lambda: latent.simulate(pipeline, scale, splits),
+        reference,
+        roles=Roles(summands=("k",), scales=("scale",), axes=traits.axes("TND"), approximate=2),
+        routes=partial(_routes, reference),
+        mistakes=partial(_mistakes, latent, block, reference),
+        products=partial(latent.heads, scale),
+    )
 
-    def queries(rows: slice) -> np.ndarray:
-        return _join(q[rows], q_rope[rows])
 
-    def keys(sequence: int, span: slice) -> np.ndarray:
-        return _join(table.gather(k, sequence, span), table.gather(k_rope, sequence, span))
+class _Latent(NamedTuple):
+    """The checked operands."""
 
-    def run() -> np.ndarray:
-        out, scale32 = allocate(q.shape, format), convert(scale64, *_SCALE_STEPS, to=FLOAT32)
-        tasks = list(_tasks(splits, _TILE_ROWS // heads)) if out.size else []
+    q: np.ndarray
+    q_rope: np.ndarray
+    k: np.ndarray
+    k_rope: np.ndarray
+    pages: PageTable
+    q_lengths: tuple[int, ...]
+    kv_lengths: tuple[int, ...]
 
-        def attend(sequence: int, rows: slice, piece: slice) -> OnlineSoftmax:
-            state = OnlineSoftmax(softmax, chip, block, scale32, queries(rows), width)
-            for span in state.spans(piece.start, piece.stop):
-                joined = keys(sequence, span)
-                state.absorb(joined, joined[:, :width])
+    def queries(self, tokens: slice) -> np.ndarray:
+        return _join(self.q[tokens], self.q_rope[tokens])
+
+    def keys_and_values(self, sequence: int, keys: slice | None = None) -> tuple[np.ndarray, np.ndarray]:
+        keys = keys or slice(0, self.kv_lengths[sequence])
+        joined = _join(*(self.pages.gather(cache, sequence, keys) for cache in (self.k, self.k_rope)))
+        return joined, joined[:, : self.k.shape[-1]]
+
+    def tokens(self, most: int) -> Iterator[tuple[int, slice, int]]:
+        return _tasks([[1] * count for count in self.q_lengths], most)
+
+    def simulate(self, pipeline: Pipeline, scale: float, splits: list[list[int]]) -> np.ndarray:
+        out, scale = allocate(self.q.shape, pipeline.format), convert(np.array(scale), *_SCALE_STEPS, to=FLOAT64).item()
+        tasks = list(_tasks(splits, _TILE_ROWS // out.shape[1])) if out.size else []
+
+        def attend(sequence: int, tokens: slice, piece: slice) -> OnlineSoftmax:
+            state = OnlineSoftmax(pipeline, scale, self.queries(tokens), out.shape[-1])
+            for span in state.spans(piece, gathered=True):
+                state.absorb(*self.keys_and_values(sequence, span))
             return state
 
         def run_task(index: int) -> None:
-            sequence, rows, count = tasks[index]
-            states = [attend(sequence, rows, piece) for piece in pieces(table.lengths[sequence], count)]
+            sequence, tokens, count = tasks[index]
+            states = [attend(sequence, tokens, piece) for piece in pieces(self.kv_lengths[sequence], count)]
+            if abandoned():
+                return
             if len(states) == 1:
-                states[0].finish(out[rows])
-            elif not abandoned():
-                out[rows] = convert(_merge(states, chip), softmax.weights)
+                states[0].finish(out[tokens])
+            else:
+                out[tokens] = convert(_merge(states, pipeline.cube.chip), pipeline.softmax.result)
 
         for_each(len(tasks), run_task)
         return out
 
-    def reference() -> np.ndarray:
-        out = allocate(q.shape, FLOAT64)
-        step = reference_rows(max(table.lengths, default=1)) // max(heads, 1)
-        for sequence, tasks in groupby(_tasks([[1] * count for count in counts], step), lambda task: task[0]):
-            joined = widen(keys(sequence, slice(0, table.lengths[sequence])))
-            for _, rows, _ in tasks:
-                out[rows] = reference_attention(queries(rows), joined, joined[:, :width], scale64.item())
+    @np.errstate(all="ignore")
+    def exact(self, scale: float, formula: Formula = softmax_times_values) -> np.ndarray:
+        out = allocate(self.q.shape, FLOAT64)
+        most_tokens = REFERENCE_SCORES // max(self.kv_lengths, default=1) // max(out.shape[1], 1)
+        for sequence, tasks in groupby(self.tokens(most_tokens), lambda task: task[0]):
+            k, v = self.keys_and_values(sequence)
+            for _, tokens, _ in tasks:
+                out[tokens] = formula(product(self.queries(tokens), k.T) * scale, v)[0]
         return out
 
-    return Call(plan, run, lambda: in_float64(reference))
+    def heads(self, scale: float) -> Iterator[Head]:
+        for sequence, tokens, _ in self.tokens(len(self.q)):
+            q, keys_and_values = self.queries(tokens), partial(self.keys_and_values, sequence)
+            for head in range(q.shape[1]):
+                label = Label("head", f"sequence {sequence}, head {head}")
+                yield Head(itemgetter((tokens, head)), q[:, head], keys_and_values, scale, lambda _: None, label=label)
+
+
+def _routes(reference: traits.Reference, plan: Plan, arguments: Arguments) -> Iterator[Route]:
+    yield Route("no KV split", {"kv_splits": 1, "amla": False})
+    yield Route("keys split over 4 cores", {"kv_splits": 4, "amla": False})
+    yield Route("the AMLA variant", {"kv_splits": None, "amla": True})
+    yield from traits.formula_routes(plan.format, reference)
+
+
+def _mistakes(
+    latent: _Latent, block: int, reference: traits.Reference, plan: Plan, arguments: Arguments
+) -> Iterator[Mistake]:
+    yield Mistake("wrong_formula", "The rope parts are left out", {"q_rope": np.zeros_like(latent.q_rope)})
+    yield from traits.page_mistakes(arguments["block_table"], len(latent.k))
+    yield from traits.length_mistakes(latent.kv_lengths, max(latent.kv_lengths, default=1))
+    yield from traits.formula_mistakes(plan.format, block, reference)
 
 
 def _check_shapes(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -139,14 +194,14 @@ def _check_shapes(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, ...]:
 
 
 def _tiling(
-    heads: int, q_lengths: list[int], kv_lengths: list[int], chip: Chip, kv_splits: Any, amla: bool | None
+    heads: int, q_lengths: Sequence[int], kv_lengths: Sequence[int], chip: Chip, kv_splits: Any, amla: bool | None
 ) -> tuple[bool, list[list[int]]]:
     """Whether AMLA runs, and each token's split count."""
     if amla is None:
         amla = kv_splits is None and uses_amla(heads, q_lengths, chip.cores)
     if kv_splits is None and not amla:
         return False, token_splits(heads, q_lengths, kv_lengths, chip.cores)
-    counts = as_counts(1 if kv_splits is None else kv_splits, "kv_splits", len(q_lengths), 1, _MOST_SPLITS)
+    counts = each_count(as_counts(kv_splits, "kv_splits"), "kv_splits", len(q_lengths), 1, _MOST_SPLITS, default=1)
     if amla and max(counts, default=1) > 1:
         raise invalid(f"the AMLA variant splits no keys, but kv_splits asks for {max(counts)} pieces")
     return bool(amla), [[count] * tokens for count, tokens in zip(counts, q_lengths, strict=True)]
@@ -166,8 +221,8 @@ def _merge(states: list[OnlineSoftmax], chip: Chip) -> np.ndarray:
     """Weigh each piece's normalised output by its share of the whole sum, found through logarithms."""
     totals, peaks = np.stack([state.totals for state in states]), np.stack([state.peaks for state in states])
     logs = vector.add(vector.ln(totals, chip=chip), peaks, chip=chip)
-    largest = vector.reduce_max(logs, 0, chip=chip)
-    spread = vector.reduce_sum(vector.exp(vector.sub(logs, largest, chip=chip), chip=chip), 0, chip=chip)
+    largest = reduce_max(logs, 0, chip=chip)
+    spread = reduce_sum(vector.exp(vector.sub(logs, largest, chip=chip), chip=chip), 0, chip=chip)
     whole = vector.add(vector.ln(spread, chip=chip), largest, chip=chip)
     shares = vector.exp(vector.sub(logs, whole, chip=chip), chip=chip)
     outputs = vector.divide(np.stack([state.outputs for state in states]), totals, chip=chip)
@@ -175,4 +230,6 @@ def _merge(states: list[OnlineSoftmax], chip: Chip) -> np.ndarray:
 
 
 def _join(x: np.ndarray, rope: np.ndarray) -> np.ndarray:
+    if x.dtype != rope.dtype:  # one is float64
+        x, rope = widen(x), widen(rope)
     return np.concatenate([bits_of(x), bits_of(rope)], -1).view(x.dtype)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from cubesim.formats.blocks import blocks, ceil_div, round_up
+
 PAGE = 128
 WIDE_HEADS = 128  # this head count has kernels of its own
 
@@ -16,7 +18,7 @@ def uses_amla(heads: int, q_lengths: Sequence[int], cores: int) -> bool:
 def token_splits(heads: int, q_lengths: Sequence[int], kv_lengths: Sequence[int], cores: int) -> list[list[int]]:
     """For each query token of each sequence, the number of cores that share its keys."""
     order = sorted(range(len(kv_lengths)), key=lambda i: (-kv_lengths[i], -q_lengths[i]))
-    padded = [-(-kv_lengths[i] // PAGE) * PAGE for i in order]
+    padded = [round_up(kv_lengths[i], PAGE) for i in order]
     splits = [[1] * count for count in q_lengths]
     if heads != WIDE_HEADS:
         if set(q_lengths) == {1} and max(kv_lengths) >= 2 * PAGE * cores and 5 * len(order) <= 4 * cores:
@@ -48,8 +50,7 @@ def token_splits(heads: int, q_lengths: Sequence[int], kv_lengths: Sequence[int]
 
 def pieces(length: int, splits: int) -> list[slice]:
     """The keys of each core: equal numbers of pages, so there may be fewer pieces than `splits`."""
-    size = -(-length // (PAGE * splits)) * PAGE
-    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+    return blocks(length, ceil_div(length, PAGE * splits) * PAGE)
 
 
 def _few_left_over(q_lengths: Sequence[int], cores: int) -> bool:

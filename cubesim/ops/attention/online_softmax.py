@@ -1,143 +1,191 @@
-"""Attention for some query rows, one run of key blocks at a time, so that no whole score matrix exists."""
+"""Attention for some query rows, one span of key blocks at a time, so that no whole score matrix exists."""
 
 import math
+import struct
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
-from cubesim.engine.softmax import REGISTER_LANES, Softmax, normalise, rescale, weigh
-from cubesim.engine.vector_math import VectorUnit, apply
-from cubesim.formats.arrays import bits_of, format_of
-from cubesim.formats.convert import widen
+from cubesim.engine import softmax
+from cubesim.engine.dense import multiply
+from cubesim.engine.softmax import PEAK, RUN, TOTAL, Scoring, Softmax, Span
+from cubesim.engine.vector_math import vector_unit
+from cubesim.formats.arrays import bits_of
+from cubesim.formats.blocks import blocks, ceil_div
+from cubesim.formats.catalog import FLOAT32, Format
+from cubesim.formats.convert import convert
+from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim
+from cubesim.hardware.stock.attention import Kernel
 from cubesim.jit.elementwise import elementwise
-from cubesim.jit.threads import abandoned
-from cubesim.ops.matmul.mmad import mmad
+from cubesim.jit.threads import abandoned, scratch
+from cubesim.ops.attention.geometry import UNBOUNDED, shifted
 from cubesim.ops.plan import Plan
+from cubesim.ops.precision import Cube, narrowing
 from cubesim.ops.vector.call import vector_claims
 
-_SPAN_SCORES = 1 << 18
-_SPAN_KEY_ELEMENTS = 1 << 21
-_REFERENCE_SCORES = 1 << 21
-_WHOLE_TREES = (256, 512)  # block lengths that are summed as one tree
+SPAN_SCORES = 1 << 18
+GATHERED_ELEMENTS = 1 << 21  # of paged keys
+_FIRST_STATE = np.array([-math.inf, 0, 0, 0], np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """A kernel on a chip, for tensors of one format."""
+
+    kernel: Kernel
+    format: Format
+    cube: Cube
+    softmax: Softmax
+
+    def rounded(self, x: np.ndarray) -> np.ndarray:
+        """A tensor as the device holds it."""
+        return x if x.dtype == self.format.dtype else convert(x, *self.entry_steps)
+
+    @property
+    def entry_steps(self) -> tuple[Conversion, ...]:
+        """What a float64 tensor goes through."""
+        return Conversion(FLOAT32), *narrowing(FLOAT32, self.format, self.cube.chip)
+
+    def plan(self, operator: str, shape: tuple[int, ...], keys: int, size: int, *claims: Claim) -> Plan:
+        """Its depth is that of the product with the values."""
+        kernel, notes = self.kernel, []
+        if size > kernel.widest_head:
+            notes.append(f"the kernel refuses head sizes above {kernel.widest_head}; its steps are carried on here")
+        if self.format == FLOAT32 and not kernel.takes_float32:
+            notes.append("the kernel refuses float32; its steps are carried on here")
+        product = self.cube.plan(operator, shape, min(keys, kernel.block), notes=tuple(notes))
+        vector = vector_claims(self.cube.chip, multiply_add=kernel.fuses_total, approximate=True)
+        return replace(
+            product,
+            format=self.format,
+            operand_steps={},
+            output_steps=() if self.format == FLOAT32 else (self.softmax.result,),
+            depth=keys,
+            roundings=ceil_div(keys, kernel.block) * (product.roundings + 2),
+            claims=tuple(dict.fromkeys((kernel.claim, *claims, *product.claims, *vector))),
+        )
+
+
+@lru_cache(maxsize=256)
+def set_up(chip: Chip, kernel: Kernel, format: Format, scale_bias: bool = False, amla: bool = False) -> Pipeline:
+    weights, result = (
+        Conversion(FLOAT32) if format == FLOAT32 else chip.cast(format, rounding)
+        for rounding in (kernel.weight_rounding, kernel.result_rounding)
+    )
+    steps = Softmax(
+        vector_unit(chip),
+        Scoring(kernel.hidden_score, kernel.adds_hidden_score, scale_bias),
+        padding_score=kernel.hidden_score if kernel.pads_with_hidden else -math.inf,
+        weights=weights,
+        result=result,
+        block_sum=kernel.block_sum,
+        fuses_total=kernel.fuses_total,
+        zero_hidden_rows=kernel.zero_hidden_rows,
+        amla=amla,
+    )
+    return Pipeline(kernel, format, Cube.set_up(chip, (format, format)), steps)
+
+
+@lru_cache(maxsize=256)
+def _pieces(pipeline: Pipeline, masked: bool, biased: bool) -> np.ndarray:
+    return softmax.pieces(pipeline.softmax, masked, biased)
 
 
 class OnlineSoftmax:
-    """The running maximum, total and output of queries shaped [..., groups, rows, depth].
+    """The running peak, total and output of queries shaped [..., heads, queries, size].
 
-    The leading axes are shared with the keys and values; groups and rows meet the same ones.
+    The leading axes are shared with the keys and values; all heads meet the same ones.
     """
 
-    def __init__(
-        self, softmax: Softmax, chip: Chip, block: int, scale: np.ndarray, q: np.ndarray, value_width: int
+    def __init__(self, pipeline: Pipeline, scale: float, q: np.ndarray, value_size: int) -> None:
+        self._pipeline, self._shape, self._value_size = pipeline, q.shape[:-1], value_size
+        (self._scale_bits,) = struct.unpack("q", struct.pack("d", scale))
+        self._q = pipeline.rounded(q).reshape(*q.shape[:-3], -1, q.shape[-1])
+        self._rows = math.prod(self._shape)
+        self._states = np.empty((*self._shape, softmax.STATE_WORDS), np.float32)
+        self._states[...] = _FIRST_STATE
+        self._outputs: np.ndarray | None = None
+
+    @property
+    def peaks(self) -> np.ndarray:
+        return self._states[..., PEAK, None]
+
+    @property
+    def totals(self) -> np.ndarray:
+        return self._states[..., TOTAL, None]
+
+    @property
+    def outputs(self) -> np.ndarray:
+        assert self._outputs is not None
+        return self._outputs.reshape(*self._shape, self._value_size)
+
+    def spans(self, keys: slice, gathered: bool) -> Iterator[slice]:
+        """The runs of whole blocks to absorb at once. `gathered` says that their keys and values will be copied."""
+        block = self._pipeline.kernel.block
+        count = SPAN_SCORES // (self._rows * max(block, self._value_size))
+        if gathered or self._q.dtype == np.float32:  # which may stand for float64
+            size = math.prod(self._q.shape[:-2]) * max(self._q.shape[-1], self._value_size)
+            count = min(count, GATHERED_ELEMENTS // (size * block))
+        for span in blocks(keys.stop - keys.start, max(count, 1) * block):
+            if not abandoned():
+                yield shifted(span, keys.start)
+
+    def absorb(
+        self,
+        k: np.ndarray,
+        v: np.ndarray,
+        mask: np.ndarray | None = None,
+        bias: np.ndarray | None = None,
+        band: tuple[int, int] = (-UNBOUNDED, UNBOUNDED),
     ) -> None:
-        self._softmax, self._chip, self._block, self._scale_bits = softmax, chip, block, bits_of(scale).item()
-        self._shape, self._first = q.shape[:-1], True
-        self._q = bits_of(q).reshape(*q.shape[:-3], -1, q.shape[-1]).view(q.dtype)
-        self.peaks = np.full((*self._shape, 1), -math.inf, np.float32)
-        self.totals, self._residues = np.zeros((2, *self._shape, 1), np.float32)
-        self.outputs = np.zeros((*self._shape, value_width), np.float32)
+        """Take in one span. `mask` and `bias` broadcast to [..., heads, queries, keys]; `band` is the first query's."""
+        pipeline, rows, keys = self._pipeline, self._rows, k.shape[-2]
+        recipe, block, k, v = pipeline.cube.recipe, pipeline.kernel.block, pipeline.rounded(k), pipeline.rounded(v)
+        pieces, count = _pieces(pipeline, mask is not None, bias is not None), ceil_div(keys, block)
+        shape = (*self._q.shape[:-1], keys + RUN)
+        scores, weights = np.empty(shape, np.float32), np.empty(shape, v.dtype)
+        decays = np.empty((rows, count), np.float32)
+        multiply(recipe, self._q, k.swapaxes(-1, -2), None, scores[..., :keys])
+        span = Span(rows, keys, block, self._shape[-1], *band, self._scale_bits)
+        mask = None if mask is None else self._by_score(mask, keys, np.bool_)
+        bias = None if bias is None else self._by_score(convert(bias, Conversion(FLOAT32)), keys, np.float32)
+        softmax.weigh_span.run(pieces, *span, scores, mask, bias, weights, self._states, decays, scratch())
 
-    def spans(self, start: int, stop: int) -> Iterator[slice]:
-        """The runs of keys to absorb: several whole blocks, or the last and shorter one."""
-        key_elements = math.prod(self._q.shape[:-2]) * max(self._q.shape[-1], self.outputs.shape[-1])
-        keys = min(_SPAN_SCORES // self.peaks.size, _SPAN_KEY_ELEMENTS // key_elements)
-        while start < stop and not abandoned():
-            length = min(max(keys, self._block), stop - start)
-            length = length - length % self._block or length
-            yield slice(start, start + length)
-            start += length
+        products = np.empty((count, *shape[:-1], self._value_size), np.float32)
+        whole = keys // block if count > 1 else 0
+        if whole:
+            by_block = weights[..., : whole * block].reshape(*shape[:-1], whole, block).swapaxes(-2, -3)
+            values = v[..., : whole * block, :].reshape(*v.shape[:-2], whole, block, -1)
+            multiply(recipe, by_block, values, None, np.moveaxis(products[:whole], 0, -3))
+        if whole < count:
+            multiply(recipe, weights[..., whole * block : keys], v[..., whole * block :, :], None, products[-1])
+        first_block = 0
+        if self._outputs is None:
+            self._outputs, first_block = products[0], 1
+        if first_block < count:
+            sizes = rows, self._value_size, first_block, count
+            softmax.rescale_span.run(pieces, *sizes, products, decays, self._outputs)
 
-    def absorb(self, k: np.ndarray, v: np.ndarray, hidden: np.ndarray | None = None) -> None:
-        """Take in one span. `hidden` is boolean, and broadcasts to [..., groups, rows, keys]."""
-        if hidden is None or not hidden.any():
-            self._absorb(k, v, None)
-            return
-        seen = np.flatnonzero(~hidden.all(axis=tuple(range(hidden.ndim - 1))))
-        end = (seen[-1] // self._block + 1) * self._block if seen.size else 0
-        if end:
-            self._absorb(k[..., :end, :], v[..., :end, :], hidden[..., :end])
-        if end >= k.shape[-2]:
-            return
-        # Wholly hidden blocks only add +0, unless a row has seen no key yet or 0 meets a value that is not finite.
-        if (self.peaks > self._softmax.hidden_score).all() and _is_finite(v[..., end:, :]):
-            apply(VectorUnit.add, self._softmax.unit, [self.outputs, np.zeros((), np.float32)], self.outputs)
-        else:
-            self._absorb(k[..., end:, :], v[..., end:, :], hidden[..., end:])
+    def absorb_hidden(self) -> bool:
+        """Take in blocks of hidden keys with finite values, which only add +0, unless a row has seen no key yet."""
+        if self._outputs is None or not (self.peaks > self._pipeline.kernel.hidden_score).all():
+            return False
+        codes = bits_of(self._outputs)
+        codes[codes == 1 << 31] = 0
+        return True
 
     def finish(self, out: np.ndarray) -> None:
-        elementwise(normalise, (self._softmax,), [self.outputs, self.totals, self.peaks], out)
+        elementwise(softmax.normalise, (self._pipeline.softmax,), [self.outputs, self.totals, self.peaks], out)
 
-    def _absorb(self, k: np.ndarray, v: np.ndarray, hidden: np.ndarray | None) -> None:
-        (*batch, rows, _), keys, count = self._q.shape, k.shape[-2], self.peaks.size
-        length = min(keys, self._block)
-        blocks, padding = keys // length, -length % REGISTER_LANES
-        scores = np.ascontiguousarray(mmad(self._q, k.swapaxes(-1, -2), chip=self._chip))
-        mask = None
-        if hidden is not None or padding:
-            mask = np.ones((*self._shape, keys + padding), bool)
-            mask[..., :keys] = False if hidden is None else hidden
-        if padding:
-            scores = np.concatenate([scores, np.zeros((*batch, rows, padding), np.float32)], -1)
+    def save_statistics(self, row_max: np.ndarray, row_sum: np.ndarray) -> None:
+        row_max[...] = self.peaks
+        elementwise(softmax.row_sum, (self._pipeline.softmax,), [self.totals, self.peaks], row_sum)
 
-        weights = np.empty((*batch, rows, blocks, length + padding), v.dtype)
-        peaks, sums = np.empty((count, blocks + 1), np.float32), np.empty((count, blocks), np.float32)
-        peaks[:, 0] = self.peaks.ravel()
-        arrays = _addresses(scores, scores if mask is None else mask, weights, peaks, sums)
-        sizes = count, blocks, length + padding
-        weigh(self._softmax, mask is not None).run(*arrays, *sizes, self._scale_bits, length in _WHOLE_TREES)
-
-        values = v.reshape(*batch, blocks, length, v.shape[-1])
-        products = np.ascontiguousarray(mmad(weights[..., :length].swapaxes(-2, -3), values, chip=self._chip))
-        arrays = _addresses(products, peaks, sums, self.outputs, self.totals, self._residues)
-        rescale(self._softmax).run(*arrays, count // rows, blocks, rows, v.shape[-1], self._first)
-        self.peaks, self._first = peaks[:, -1].reshape(self.peaks.shape), False
-
-
-def softmax_plan(
-    operator: str, chip: Chip, shape: tuple[int, ...], softmax: Softmax, keys: int, block: int, *claims: Claim
-) -> Plan:
-    """The plan of an attention kernel, whose depth is that of the product with the values."""
-    format, length = softmax.weights.format, min(keys, block)
-    product = mmad.plan(np.empty((1, length), format.dtype), np.empty((length, 1), format.dtype), chip=chip)
-    return replace(
-        product,
-        operator=operator,
-        shape=shape,
-        format=format,
-        operand_steps={},
-        output_steps=(softmax.weights,),
-        depth=keys,
-        roundings=-(-keys // block) * (product.roundings + 2),
-        claims=tuple(
-            dict.fromkeys((*claims, *product.claims, *vector_claims(chip, multiply_add=True, approximate=True)))
-        ),
-    )
-
-
-def reference_rows(keys: int) -> int:
-    """How many query rows the float64 reference takes at once."""
-    return max(_REFERENCE_SCORES // keys, 1)
-
-
-def reference_attention(
-    q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float, hidden: np.ndarray | None = None
-) -> np.ndarray:
-    """softmax(scale q k^T) v in float64. A row with every key hidden weighs them equally."""
-    scores = widen(q) @ widen(k).swapaxes(-1, -2)
-    scores *= scale
-    if hidden is not None:
-        np.copyto(scores, np.finfo(np.float64).min, where=hidden)
-    scores -= scores.max(-1, keepdims=True)
-    np.exp(scores, out=scores)
-    return scores @ widen(v) / scores.sum(-1, keepdims=True)
-
-
-def _addresses(*arrays: np.ndarray) -> list[int]:
-    return [x.ctypes.data for x in arrays]
-
-
-def _is_finite(x: np.ndarray) -> bool:
-    return bool((bits_of(x) & 0x7FFF).max() < format_of(x, "v").inf_code)
+    def _by_score(self, x: np.ndarray, keys: int, dtype: type) -> np.ndarray:
+        laid_out: np.ndarray = np.empty((*self._shape, keys + RUN), dtype)
+        laid_out[..., :keys] = x
+        return laid_out

@@ -1,50 +1,101 @@
 import tracemalloc
-from functools import reduce
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cubesim import CubeSimError, attention, get_chip, mla
-from cubesim.engine.softmax import Softmax
-from cubesim.engine.vector_math import vector_unit
-from cubesim.formats.catalog import FLOAT16
+from cubesim import CubeSimError, attention, get_chip, vector
 from cubesim.ops.attention import online_softmax
-from cubesim.ops.attention.mla_tiling import pieces, token_splits, uses_amla
+from tests.ops.attention.data import lists, normal, paged
+from tests.oracles import attention as model
 from tests.oracles import exact as oracle
-from tests.oracles.vector import DTYPES, Unit, attention_row, generators, mla_row
+from tests.oracles.vector import DTYPES, generators
 
 pytestmark = pytest.mark.bits
 
-halves = st.sampled_from(["float16", "bfloat16"])
+formats = st.sampled_from(["float16", "bfloat16", "float32"])
 few = settings(max_examples=settings().max_examples // 3)
+very_few = settings(max_examples=max(settings().max_examples // 20, 2))
+KERNELS = [("910b", "flash"), ("910b", "infer"), ("950", "flash"), ("950", "catlass")]
 
 
-def normal(rng, *shapes, format="float16"):
-    return [rng.standard_normal(shape).astype(DTYPES[format]) for shape in shapes]
+def assert_row_follows(kernel, result, at, q, k, v, hidden, scale, **bias):
+    """`at` is the row's index in the output and the statistics."""
+    format = oracle.format_name(q)
+    q, k, v = lists(q, k, v)
+    expected = model.attention_row(kernel, format, model.scores(kernel, format, q, k, hidden, scale, **bias), v)
+    for actual, wanted in zip(result, expected, strict=True):
+        oracle.assert_same(np.atleast_1d(actual[at]), np.atleast_1d(wanted))
 
 
-def lists(*arrays):
-    return [oracle.values(x).tolist() for x in arrays]
+@pytest.mark.parametrize(
+    ("chip", "name", "kernel"),
+    [
+        ("910b", "flash", model.FLASH_910B),
+        ("910b", "infer", model.INFER_GENERAL),
+        ("950", "flash", model.FLASH_950),
+        ("950", "catlass", model.CATLASS),
+        ("910b", "catlass", model.CATLASS.but(chip="910b")),
+    ],
+)
+@settings(max_examples=settings().max_examples // 6)
+@given(
+    rng=generators,
+    format=formats,
+    keys=st.sampled_from([1, 64, 65, 128, 190]),
+    block=st.sampled_from([7, 64, 100, 128]),
+    hidden_share=st.sampled_from([0, 0.5, 1]),
+    scale=st.floats(0.1, 9),
+    scale_bias=st.sampled_from([None, False, True]),
+)
+def test_each_kernel_follows_its_steps(chip, name, kernel, rng, format, keys, block, hidden_share, scale, scale_bias):
+    q, k, v, bias = normal(rng, (1, 1, 1, 18), (1, 1, keys, 18), (1, 1, keys, 3), (keys,), format=format)
+    mask, bias = rng.random(keys) < hidden_share, None if scale_bias is None else bias
+    options = {"mask": mask, "bias": bias, "scale": scale, "scale_bias": scale_bias, "statistics": "max_sum"}
+    result = attention(q, k, v, **options, kernel=name, block=block, chip=chip)
+    kernel = kernel.but(block=block, result="even" if (name, format) == ("infer", "bfloat16") else "away")
+    added = {} if bias is None else {"bias": lists(bias)[0], "scale_bias": scale_bias}
+    assert_row_follows(kernel, result, (0, 0, 0), q[0, 0, 0], k[0, 0], v[0, 0], mask, scale, **added)
 
 
-def paged(rng, sequences, page_size):
-    """[batch, keys, ...] as shuffled pages, and their table."""
-    batch, keys, *rest = sequences.shape
-    order = rng.permutation(batch * keys // page_size)
-    cache = np.empty((len(order), page_size, *rest), sequences.dtype)
-    cache[order] = sequences.reshape(cache.shape)
-    return cache, order.reshape(batch, -1)
+@pytest.mark.parametrize(
+    ("chip", "name", "heads", "queries", "keys", "kernel"),
+    [
+        ("910b", "flash", 1, 1, 500, model.FLASH_910B),
+        ("910b", "flash", 1, 1, 1024, model.FLASH_910B),
+        ("910b", "flash", 1, 8, 1024, model.FLASH_910B.but(total=model.sum_by_lanes_or_halves)),
+        ("910b", "flash", 1, 8, 1030, model.FLASH_910B.but(block=640)),
+        ("910b", "infer", 1, 1, 1100, model.INFER_GENERAL.but(block=8192)),
+        ("910b", "infer", 1, 17, 600, model.INFER_GENERAL),
+        ("950", "flash", 32, 1, 200, model.FLASH_950.but(total=model.sum_by_quarters)),
+        ("950", "flash", 1, 1, 1100, model.FLASH_950.but(block=256)),
+    ],
+)
+@very_few
+@given(rng=generators)
+def test_the_shape_chooses_blocks_and_sums(chip, name, heads, queries, keys, kernel, rng):
+    q, k, v = normal(rng, (1, heads, queries, 2), (1, 1, keys, 2), (1, 1, keys, 1))
+    result = attention(q, k, v, scale=0.3, kernel=name, statistics="max_sum", chip=chip)
+    assert_row_follows(kernel, result, (0, 0, 0), q[0, 0, 0], k[0, 0], v[0, 0], [False] * keys, 0.3)
 
 
-@few
-@given(generators, halves, st.sampled_from([1, 64, 65, 128, 190, 300]), st.sampled_from([0, 0.5, 1]), st.floats(0.1, 9))
-def test_attention_follows_the_kernel(rng, format, keys, hidden_share, scale):
-    q, k, v = normal(rng, (1, 1, 1, 18), (1, 1, keys, 18), (1, 1, keys, 17), format=format)
-    mask = rng.random(keys) < hidden_share
-    expected = attention_row(*lists(q[0, 0, 0], k[0, 0], v[0, 0]), mask, scale, format)
-    oracle.assert_same(attention(q, k, v, mask=mask, scale=scale)[0, 0, 0], expected)
+@very_few
+@given(generators, st.sampled_from([256, 320, 700]))
+def test_grouped_heads_in_tnd_take_the_tnd_kernel(rng, keys):
+    q, k, v = normal(rng, (2, 2, 2), (keys, 1, 2), (keys, 1, 2))
+    options = {"layout": "TND", "causal": "bottom_right", "kernel": "infer", "statistics": "max_sum", "chip": "910b"}
+    result = attention(q, k, v, scale=0.3, **options)
+    assert_row_follows(model.INFER_TND, result, (0, 1), q[0, 1], k[:, 0], v[:, 0], np.arange(keys) == keys - 1, 0.3)
+
+
+def test_a_tile_of_queries_visits_only_the_keys_that_it_sees():
+    q, k, v = normal(np.random.default_rng(0), *[(1, 1, 400, 2)] * 3)
+    v[0, 0, [77, 256]] = np.nan
+    result = attention(q, k, v, causal=True, window=(50, None), scale=1, block=100, statistics="max_sum", chip="910b")
+    key = np.arange(78, 256)  # from the first that query 128 sees to the last that query 255 sees
+    kernel, hidden = model.FLASH_910B.but(block=100), (key < 150) | (key > 200)
+    assert_row_follows(kernel, result, (0, 0, 200), q[0, 0, 200], k[0, 0, key], v[0, 0, key], hidden, 1)
 
 
 @pytest.mark.parametrize("special", [1, np.inf, np.nan])
@@ -53,8 +104,8 @@ def test_hidden_blocks_act_as_if_computed(visible, special):
     q, k, v = normal(np.random.default_rng(0), (1, 1, 1, 2), (1, 1, 400, 2), (1, 1, 400, 2))
     mask = np.ones(400, np.uint8)
     mask[visible], v[0, 0, 300, 0] = 0, special
-    expected = attention_row(*lists(q[0, 0, 0], k[0, 0], v[0, 0]), mask, 2**-0.5, "float16")
-    oracle.assert_same(attention(q, k, v, mask=mask)[0, 0, 0], expected)
+    result = attention(q, k, v, mask=mask, statistics="max_sum")
+    assert_row_follows(model.CATLASS, result, (0, 0, 0), q[0, 0, 0], k[0, 0], v[0, 0], mask, 2**-0.5)
 
 
 @few
@@ -80,18 +131,72 @@ def test_each_row_is_the_same_however_it_arrives(rng, causal, queries, with_mask
 def test_span_length_changes_no_bit(monkeypatch):
     q, k, v = normal(np.random.default_rng(0), (3, 4, 9, 16), (3, 2, 700, 16), (3, 2, 700, 16))
     expected = attention(q, k, v)
-    monkeypatch.setattr(online_softmax, "_SPAN_SCORES", 1)
+    monkeypatch.setattr(online_softmax, "SPAN_SCORES", 1)
     oracle.assert_same(attention(q, k, v), expected)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_reference_is_torch_in_float64(causal):
+@few
+@given(generators, st.sampled_from(KERNELS), st.sampled_from([{}, {"causal": "bottom_right"}, {"window": (9, 2)}]))
+def test_layouts_agree_on_sequences_of_any_length(rng, kernel, options):
+    q, k, v = normal(rng, (3, 20, 4, 8), (3, 160, 2, 8), (3, 160, 2, 4))
+    q_lengths, kv_lengths = rng.integers(0, 21, 3), rng.integers(0, 161, 3)
+    options = options | {"chip": kernel[0], "kernel": kernel[1], "block": 48, "zero_hidden_rows": True}
+    options |= {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "statistics": "lse"}
+    out, lse = attention(q, k, v, layout="BSND", **options)
+    merged = [x.reshape(*x.shape[:2], -1) for x in (q, k, v)]
+    oracle.assert_same(attention(*merged, layout="BSH", heads=4, **options).output.reshape(out.shape), out)
+    by_sequence = attention(*(x.swapaxes(0, 1) for x in merged), layout="SBH", heads=4, **options)
+    oracle.assert_same(by_sequence.output.swapaxes(0, 1).reshape(out.shape), out)
+    oracle.assert_same(by_sequence.lse, lse)
+
+    real_q, real_k = np.arange(20) < q_lengths[:, None], np.arange(160) < kv_lengths[:, None]
+    assert not out[~real_q].any()
+    packed = attention(q[real_q], k[real_k], v[real_k], layout="TND", **options)
+    oracle.assert_same(packed.output, out[real_q])
+    oracle.assert_same(packed.lse, lse.swapaxes(1, 2)[real_q])
+    cache, table = paged(rng, np.concatenate(merged[1:], -1), 32)
+    from_pages = attention(q[real_q], cache[..., :16], cache[..., 16:], block_table=table, layout="TND", **options)
+    oracle.assert_same(from_pages.output, packed.output)
+
+
+@few
+@given(generators, st.sampled_from(KERNELS), formats, st.sampled_from([(3, 300), (140, 140), (200, 60)]), st.data())
+def test_the_result_is_close_to_torch_in_float64(rng, kernel, format, lengths, data):
     torch = pytest.importorskip("torch")
-    q, k, v = map(torch.from_numpy, normal(np.random.default_rng(0), (2, 4, 200, 32), *[(2, 2, 200, 32)] * 2))
-    wide = (x.double() for x in (q, k, v))
-    expected = torch.nn.functional.scaled_dot_product_attention(*wide, is_causal=causal, enable_gqa=True)
-    assert (attention.reference(q, k, v, causal=causal) - expected).abs().max() < 1e-13
-    assert (attention(q, k, v, causal=causal) - expected).abs().max() < 2e-3
+    (queries, keys), sides = lengths, st.none() | st.integers(-3, 70)
+    q, k, v, bias = normal(rng, (2, 4, queries, 8), *[(2, 2, keys, 8)] * 2, (4, 1, keys), format=format)
+    mask, (before, after) = rng.random((2, 1, queries, keys)) < 0.2, data.draw(st.tuples(sides, sides))
+    align = data.draw(st.sampled_from([None, "top_left"]))
+    ahead = np.arange(keys) - np.arange(queries)[:, None] - (0 if align else keys - queries)
+    hidden = mask | (ahead < -(1000 if before is None else before)) | (ahead > (1000 if after is None else after))
+    wide = [oracle.values(x) for x in (q, k, v)]
+    added = torch.from_numpy(np.where(hidden, -np.inf, oracle.values(bias)))
+    expected = torch.nn.functional.scaled_dot_product_attention(*map(torch.from_numpy, wide), added, enable_gqa=True)
+    options = {"mask": mask, "bias": bias, "window": (before, after), "align": align, "zero_hidden_rows": True}
+    options |= {"chip": kernel[0], "kernel": kernel[1]}
+    np.testing.assert_allclose(attention.reference(q, k, v, **options), expected, rtol=0, atol=1e-13)
+    np.testing.assert_allclose(attention.reference(wide[0], k, wide[2], **options), expected, rtol=0, atol=1e-13)
+    bound = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-19}[format] * np.abs(wide[2]).max()
+    np.testing.assert_allclose(oracle.values(attention(q, k, v, **options)), expected, rtol=0, atol=bound)
+
+
+@pytest.mark.parametrize(("chip", "kernel"), KERNELS)
+def test_a_bias_of_minus_infinity_hides_its_key(chip, kernel):
+    q, k, v = normal(np.random.default_rng(0), (1, 2, 3, 8), (1, 2, 300, 8), (1, 2, 300, 8))
+    hidden, options = np.arange(300) < np.array([[0], [200], [300]]), {"chip": chip, "kernel": kernel, "block": 128}
+    biased = attention(q, k, v, bias=np.where(hidden, -np.inf, 0).astype("f4"), **options)
+    oracle.assert_same(biased, attention(q, k, v, mask=hidden, **options))
+    assert biased[0, :, 2].any() == (kernel == "catlass")
+
+
+def test_log_sum_exp_is_made_of_the_maximum_and_the_sum():
+    q, k, v = normal(np.random.default_rng(0), (1, 2, 12, 8), (1, 2, 9, 8), (1, 2, 9, 8))
+    options = {"causal": "bottom_right", "chip": "910b"}
+    _, row_max, row_sum = attention(q, k, v, statistics="max_sum", **options)
+    lse = attention(q, k, v, statistics="lse", **options).lse
+    oracle.assert_same(lse, vector.add(vector.ln(row_sum), row_max))
+    assert (lse[..., :3] == np.inf).all()
+    np.testing.assert_allclose(lse, attention.reference(q, k, v, statistics="lse", **options).lse, rtol=0, atol=2e-6)
 
 
 def test_nan_propagates_unless_the_chip_saturates():
@@ -112,102 +217,29 @@ def test_memory_does_not_hold_the_scores(monkeypatch):
     assert peak < 4096 * 4096 // 2
 
 
-@pytest.mark.parametrize(
-    ("heads", "keys", "options"),
-    [
-        (2, 1, {}),
-        (2, 300, {}),
-        (2, 600, {"kv_splits": 3}),
-        (128, 768, {}),
-        (128, 900, {"kv_splits": 1}),
-        (128, 1100, {"amla": True}),
-        (2, 400, {"amla": True}),
-    ],
-)
-@settings(max_examples=settings().max_examples // 20)
-@given(rng=generators, format=halves, scale=st.sampled_from([1 / 24, 0.7, 5]))
-def test_mla_follows_the_kernel(heads, keys, options, rng, format, scale):
-    q, rows = normal(rng, (1, heads, 7), (1, 1152, 7), format=format)
-    cache, table = paged(rng, rows, 128)
-    result = mla(q[..., :5], q[..., 5:], cache[..., :5], cache[..., 5:], table, [keys], scale=scale, **options)
-    splits = options.get("kv_splits", 24 if heads == 128 and not options else 1)
-    model = {"block": 512 if heads == 128 else 128, "splits": splits, "amla": "amla" in options}
-    oracle.assert_same(result[0, 1], mla_row(*lists(q[0, 1], rows[0, :keys]), 5, scale, format, **model))
-
-
-def test_mla_sums_a_wide_block_as_one_tree():
-    # The totals are compared, since the 16-bit result hides nearly every change of order.
-
-    chip, unit = get_chip("910b"), Unit("910b")
-    softmax = Softmax(vector_unit(chip), chip.cast(FLOAT16), -np.inf)
-    for keys in (256, 320, 512):
-        q, k = normal(np.random.default_rng(keys), (1, 6, 1), (keys, 1))
-        state = online_softmax.OnlineSoftmax(softmax, chip, 512, np.ones((), np.float32), q, 1)
-        state.absorb(k, k)
-        for scores, total in zip(oracle.values(q[0]) @ oracle.values(k).T, state.totals.ravel(), strict=True):
-            p = [unit.exp(unit.sub(s, scores.max())) for s in scores]
-            in_turn = reduce(unit.add, [unit.tree(p[i : i + 64]) for i in range(0, keys, 64)])
-            assert total == (in_turn if keys == 320 else unit.tree(p))
-
-
-@pytest.mark.parametrize(("heads", "q_lengths"), [(3, [2, 0, 1]), (128, [4, 4, 4]), (128, [1, 2, 1])])
-def test_mla_is_close_to_its_reference(heads, q_lengths):
-    rng, lengths = np.random.default_rng(0), [1200, 130, 700]
-    q, rows = normal(rng, (sum(q_lengths), heads, 24), (3, 1280, 24))
-    cache, table = paged(rng, rows[:, :, None], 128)
-    call = mla.prepare(q[..., :16], q[..., 16:], cache[..., :16], cache[..., 16:], table, lengths, q_lengths)
-    assert ("AMLA" in call.plan.notes[0]) == (sum(q_lengths) == 12)
-    assert np.abs(call.run() - call.reference()).max() < 2e-3
-    last = attention.reference(q[None, None, -1], rows[None, None, 2, :700], rows[None, None, 2, :700, :16])
-    np.testing.assert_allclose(call.reference()[-1], last[0, 0], atol=1e-13)
-
-
-def test_the_mla_vector(vectors):
-    def read(name, shape, dtype=np.float16):
-        return np.fromfile(vectors / "catlass" / "19_mla" / "data" / f"{name}.bin", dtype).reshape(shape)
-
-    tensors = [read(name, (2, 2, -1) if name[0] == "q" else (2, 128, 1, -1)) for name in ("q", "q_rope", "k", "k_rope")]
-    call = mla.prepare(*tensors, [0, 1], 141, 2)
-    golden = read("golden", (2, 2, 512), np.float32).astype(np.float64)
-    assert np.abs(call.reference() - golden).max() < 1e-6
-
-    def metrics(x):
-        relative = np.abs(x - golden) / (np.abs(golden) + 1e-7)
-        return np.array([relative.max(), relative.mean(), np.sqrt(np.mean((x - golden) ** 2))])
-
-    assert (metrics(call.run()) / metrics(read("cpu_low", golden.shape))).round(2).tolist() == [1.13, 1.09, 1.04]
-
-
-def test_the_tiling_rule():
-    assert token_splits(16, [1], [6143], 24) == [[1]]
-    assert token_splits(16, [1], [6143], 20) == [[8]]
-    assert token_splits(16, [1, 1, 1], [600, 8192, 1500], 24) == [[1], [8], [3]]
-    assert token_splits(16, [1] * 19, [8192] * 19, 24) == [[2]] * 5 + [[1]] * 14
-    assert token_splits(16, [1] * 20, [8192] * 20, 24) == [[1]] * 20
-    assert token_splits(16, [2], [8192], 24) == [[1, 1]]
-    assert token_splits(128, [1, 1], [1024, 2048], 24) == [[2], [22]]
-    assert token_splits(128, [4] * 6, [2048] * 6, 24) == [[1] * 4] * 6
-    assert token_splits(128, [4] * 5 + [3, 3], [4096] * 6 + [512], 24) == [[1] * 4] * 5 + [[1] * 3, [1, 23, 23]]
-    assert [uses_amla(128, [1] * n, 24) for n in (10, 11, 24, 48)] == [False, True, False, True]
-    assert not uses_amla(64, [1] * 11, 24)
-    assert pieces(1100, 4) == [slice(0, 384), slice(384, 768), slice(768, 1100)]
-
-
 X = np.ones((1, 2, 4, 8), np.float16)
-LATENT = (X[0], X[0], X[0], X[0])
 
 
 def test_no_queries():
     assert attention(X[:, :, :0], X, X).shape == attention.reference(X[:, :, :0], X, X).shape == (1, 2, 0, 8)
     assert attention(X[:0], X[:0], X[:0]).shape == (0, 2, 4, 8)
-    assert mla(X[0, :0], X[0, :0], X[0], X[0], [[0]], [3], [0]).shape == (0, 4, 8)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: attention(X, X, X, chip="910b"), "950's kernel"),
-        (lambda: attention(X.astype(np.float32), X, X), "q is float32"),
+        (lambda: attention(X, X, X, chip="910"), "lerp only"),
+        (lambda: attention(X, X, X, kernel="fast"), "flash, infer, catlass"),
+        (lambda: attention(X, X, X, block=0), "block must be at least 1"),
+        (lambda: attention(X, X, X, statistics=True), "statistics"),
+        (lambda: attention(X, X, X, window=3), r"\(before, after\)"),
+        (lambda: attention(X, X, X, causal="top_left", align="bottom_right"), "agree"),
+        (lambda: attention(X, X, X, bias=np.zeros((4, 4), bool)), "mask= hides"),
+        (lambda: attention(X, X, X, bias=np.zeros((3, 4))), "bias has shape"),
+        (lambda: attention(X[0], X[0], X[0], layout="BSH"), "heads is required"),
+        (lambda: attention(X[0], X[0], X[0], layout="BSH", heads=3), "does not hold 3 heads"),
+        (lambda: attention(X[0], X[0], X[0], layout="TND", q_lengths=[1, 2], kv_lengths=1), "not running totals"),
+        (lambda: attention(X.astype(np.int8), X, X), "q is int8"),
         (lambda: attention(X, X, X.astype(DTYPES["bfloat16"])), "v must have q's dtype"),
         (lambda: attention(X[0], X, X), "four axes"),
         (lambda: attention(X, X[..., :4], X), "head size"),
@@ -216,16 +248,11 @@ def test_no_queries():
         (lambda: attention(X, X, X, mask=np.zeros((4, 4))), "boolean or integer"),
         (lambda: attention(X, X, X, mask=np.zeros((4, 5), bool)), "mask has shape"),
         (lambda: attention(X, X, X, causal="yes"), "causal"),
-        (lambda: attention(X, X, X, layout="TND"), "layout"),
+        (lambda: attention(X, X, X, layout="TND"), "three axes"),
         (lambda: attention(X, X, X, scale=np.nan), "finite"),
         (lambda: attention(X, X, X, kv_lengths=[5]), r"kv_lengths\[0\] must be from 1 to 4"),
         (lambda: attention(X, X, X, layout="BSND", block_table=[[0]]), "kv_lengths is required"),
         (lambda: attention(X, X, X, layout="BSND", block_table=[[0, -1]], kv_lengths=3), r"block_table\[0, 1\] is -1"),
-        (lambda: mla(*LATENT, [[0], [1]], [4, 4], chip="950"), "910B's kernel"),
-        (lambda: mla(*LATENT, [[0]], [4]), "q has 2 tokens"),
-        (lambda: mla(*LATENT, [[0], [2]], [4, 4]), "pages 0 to 1"),
-        (lambda: mla(*LATENT, [[0], [1]], [4, 4], kv_splits=2, amla=True), "splits no keys"),
-        (lambda: mla(X[0], X[0], X, X, [[0], [0]], [1, 1]), "one head"),
     ],
 )
 def test_refusals(call, message):

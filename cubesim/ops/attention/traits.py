@@ -1,0 +1,264 @@
+"""What the attention operators tell the analyses: their other legal routes, their own faults, and their heads."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cubesim.formats.blocks import blocks
+from cubesim.formats.catalog import FLOAT32, Format
+from cubesim.formats.convert import cast, widen
+from cubesim.ops.attention.geometry import Band, Tile
+from cubesim.ops.attention.operands import Operands
+from cubesim.ops.attention.reference import Formula, product, reference_tiles, softmax_times_values
+from cubesim.ops.plan import Operator, Plan
+from cubesim.ops.products import Head, Label
+from cubesim.ops.traits import Arguments, Mistake, Roles, Route
+
+# The operator's float64 reference, with another formula for its softmax.
+Reference: TypeAlias = Callable[[Formula], Any]
+
+ROLES = Roles(summands=("v",), scales=("scale",), addends=("bias",), approximate=2)
+_AXIS_NAMES = {"B": "batch", "N": "head", "S": "query", "T": "token", "D": "channel", "H": "channel"}
+_FINITE_MASK = -1e4
+
+
+def axes(layout: str, sequence: str = "query") -> tuple[str, ...]:
+    return tuple(sequence if letter == "S" else _AXIS_NAMES[letter] for letter in layout)
+
+
+def stored(x: np.ndarray, format: Format) -> np.ndarray:
+    """Float64 values after a trip through a narrower format. The very lowest stay, as hidden scores do."""
+    rounded = widen(cast(x, format))
+    return np.where(rounded == -np.inf, x, rounded)
+
+
+def formula_routes(format: Format, reference: Reference) -> Iterator[Route]:
+    """The ways of kernels that keep a whole row of scores."""
+
+    def normalised_first(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+        peaks = scores.max(-1, keepdims=True)
+        weights = np.exp(scores - peaks)
+        totals = weights.sum(-1, keepdims=True)
+        return product(stored(weights / totals, format), v), peaks, totals
+
+    def unfused(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+        return normalised_first(stored(scores, format), v)
+
+    run = partial(_result, format, reference)
+    yield Route("probabilities kept in float32", run=partial(run, softmax_times_values))
+    yield Route("probabilities normalised before they are rounded", run=partial(run, normalised_first))
+    yield Route(f"scores rounded to {format}, as by separate operators", run=partial(run, unfused))
+
+
+def formula_mistakes(format: Format, block: int, reference: Reference) -> Iterator[Mistake]:
+    def without_peak(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+        weights = stored(np.exp(scores), FLOAT32)
+        totals = stored(weights.sum(-1, keepdims=True), FLOAT32)
+        return stored(product(stored(weights, format), v), FLOAT32) / totals, np.zeros_like(totals), totals
+
+    def narrow_sums(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+        peak, total, output = np.full((*scores.shape[:-1], 1), -np.inf), np.zeros(1), np.zeros(1)
+        for keys in blocks(scores.shape[-1], block):
+            previous, peak = peak, np.maximum(peak, scores[..., keys].max(-1, keepdims=True))
+            weights, decay = np.exp(scores[..., keys] - peak), np.exp(previous - peak)
+            total = stored(decay * total + weights.sum(-1, keepdims=True), format)
+            output = stored(decay * output + product(stored(weights, format), v[..., keys, :]), format)
+        return output / total, peak, total
+
+    run = partial(_result, format, reference)
+    yield Mistake("intermediate_overflow", "No maximum is subtracted before exp", run=partial(run, without_peak))
+    if format != FLOAT32:
+        yield Mistake("narrow_accumulator", f"The running output and sum are {format}", run=partial(run, narrow_sums))
+
+
+def _result(format: Format, reference: Reference, formula: Formula) -> Any:
+    result = reference(formula)
+    if isinstance(result, np.ndarray):
+        return cast(result, format)
+    return result._make([cast(result[0], format), *(cast(x, FLOAT32) for x in result[1:])])
+
+
+def page_mistakes(block_table: Any, pages: int) -> Iterator[Mistake]:
+    table = np.atleast_2d(np.asarray(block_table)).astype(np.int64)
+    for explanation, wrong in (
+        ("The pages are read in storage order, not by the block table", np.arange(table.size).reshape(table.shape)),
+        ("Every sequence reads the first row of the block table", np.broadcast_to(table[0], table.shape)),
+        ("The block table is read one entry late", np.roll(table, -1)),
+        ("The block table is read one entry early", np.roll(table, 1)),
+        ("The block table is read transposed", table.reshape(table.shape[::-1]).T),
+    ):
+        if (wrong != table).any():
+            yield Mistake("wrong_page", explanation, {"block_table": np.clip(wrong, 0, pages - 1)})
+
+
+def length_mistakes(lengths: tuple[int, ...], most: int) -> Iterator[Mistake]:
+    for explanation, wrong in (
+        ("Every sequence has the first one's number of keys", lengths[:1] * len(lengths)),
+        ("Each sequence has the previous one's number of keys", lengths[-1:] + lengths[:-1]),
+        ("Running totals of kv_lengths are taken for the lengths", tuple(np.cumsum(lengths).clip(0, most).tolist())),
+    ):
+        if wrong != lengths:
+            yield Mistake("wrong_attribute", explanation, {"kv_lengths": wrong})
+
+
+def routes(operands: Operands, reference: Reference, plan: Plan, arguments: Arguments) -> Iterator[Route]:
+    yield from _kernel_routes(operands)
+    yield from formula_routes(plan.format, reference)
+
+
+def backward_routes(
+    operands: Operands, unfused: Callable[[], Any], plan: Plan, arguments: Arguments
+) -> Iterator[Route]:
+    if arguments["output"] is None:
+        yield from _kernel_routes(operands)
+    yield Route(f"scores and their gradients rounded to {plan.format}, as by separate operators", run=unfused)
+
+
+def _kernel_routes(operands: Operands) -> Iterator[Route]:
+    own = operands.pipeline.kernel
+    if _has_hidden_rows(operands):
+        result = "the mean of the values" if own.zero_hidden_rows else "zeros"
+        name = f"{result} in rows with every key hidden"
+        yield Route(name, {"zero_hidden_rows": not own.zero_hidden_rows}, convention=True)
+    same_rows = {"zero_hidden_rows": own.zero_hidden_rows}
+    for kernel in operands.pipeline.cube.chip.attention.kernels:
+        if kernel.name != own.name:
+            yield Route(f"the {kernel.name!r} kernel", {"kernel": kernel.name, "block": None, **same_rows})
+    for block in (64, 512):
+        if block != own.block and min(block, own.block) < max(operands.geometry.kv_lengths, default=0):
+            yield Route(f"blocks of {block} keys", {"block": block})
+
+
+def _has_hidden_rows(operands: Operands) -> bool:
+    for tile in reference_tiles(operands.geometry):
+        if tile.keys:
+            hidden, bias = operands.hidden_and_bias(tile, slice(0, tile.keys))
+            if bias is not None:
+                hidden = (widen(bias) <= operands.pipeline.kernel.hidden_score) | (False if hidden is None else hidden)
+            if hidden is not None and hidden.all(-1).any():
+                return True
+    return False
+
+
+def mistakes(
+    operands: Operands, reference: Reference, attention: Operator[...], plan: Plan, arguments: Arguments
+) -> Iterator[Mistake]:
+    geometry = operands.geometry
+    if operands.pages:
+        yield from page_mistakes(arguments["block_table"], len(operands.k))
+    if operands.pages or geometry.layout != "TND":
+        yield from length_mistakes(geometry.kv_lengths, geometry.padded_keys)
+    yield from _score_mistakes(operands, arguments)
+    if geometry.layout in ("BNSD", "BSND") and not operands.pages and min(geometry.q_shape[1:3]) > 1:
+        yield _other_layout(attention, geometry.layout, arguments)
+    yield from formula_mistakes(plan.format, operands.pipeline.kernel.block, reference)
+
+
+def _score_mistakes(operands: Operands, arguments: Arguments) -> Iterator[Mistake]:
+    if operands.mask is not None:
+        mask = np.asarray(arguments["mask"])
+        if mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]:
+            yield Mistake("wrong_mask", "The mask is read transposed", {"mask": mask.swapaxes(-1, -2)})
+        if operands.bias is None:
+            added = {"mask": None, "bias": np.where(mask, np.float32(_FINITE_MASK), np.float32(0))}
+            yield Mistake("wrong_mask", f"The mask adds {_FINITE_MASK:g}, which does not hide such scores", added)
+    if operands.bias is not None:
+        order = "after" if arguments["scale_bias"] else "before"
+        yield Mistake("wrong_mask", f"The bias is added {order} the scale", {"scale_bias": not arguments["scale_bias"]})
+
+
+def _other_layout(attention: Operator[...], layout: str, arguments: Arguments) -> Mistake:
+    other = "BSND" if layout == "BNSD" else "BNSD"
+
+    def run() -> Any:
+        misread = {name: arguments[name].reshape(arguments[name].swapaxes(1, 2).shape) for name in "qkv"}
+        result = attention.prepare(**{**arguments, **misread, "layout": other}).run()
+        output = result[0] if isinstance(result, tuple) else result
+        output = output.reshape(output.swapaxes(1, 2).shape)
+        return result._replace(output=output) if isinstance(result, tuple) else output
+
+    return Mistake("wrong_attribute", f"The tensors are read as {other}", run=run)
+
+
+def backward_mistakes(
+    operands: Operands, backward: Operator[...], plan: Plan, arguments: Arguments
+) -> Iterator[Mistake]:
+    geometry, band = operands.geometry, operands.geometry.band
+
+    def changed(**changes: Any) -> Any:
+        return backward.prepare(**{**arguments, **changes}).run()
+
+    def unscaled() -> Any:
+        right = changed()
+        return right._replace(
+            **{name: cast(widen(getattr(right, name)) / operands.scale, plan.format) for name in ("dq", "dk")}
+        )
+
+    def last_head_only() -> Any:
+        grad_output = np.array(arguments["grad_output"])
+        geometry.grouped(grad_output)[:, :, :-1] = 0
+        return changed(grad_output=grad_output)._replace(dq=changed().dq)
+
+    if operands.mask is not None:
+        yield Mistake("mask_ignored", "The mask is not applied", {"mask": None})
+    if band != Band():
+        yield Mistake("mask_ignored", "The causal mask or window is not applied", {"causal": False, "window": None})
+        corner, other = ("bottom_right", "top_left") if band.bottom_right else ("top_left", "bottom_right")
+        sides = {"causal": False, "window": band[:2]}
+        yield Mistake("mask_misaligned", f"The mask lies at the {other.replace('_', ' ')}", {**sides, "align": other})
+        for shift, word in ((1, "late"), (-1, "early")):
+            moved = {"causal": False, "window": (band.before - shift, band.after + shift), "align": corner}
+            yield Mistake("mask_misaligned", f"The mask lies one key {word}", moved)
+    if operands.scale not in (0, 1):
+        yield Mistake("missing_scale", "dq and dk are not multiplied by the scale", run=unscaled)
+    no_output = {"output": np.zeros_like(arguments["grad_output"])}
+    yield Mistake("wrong_formula", "The row sums of grad_output * output are not subtracted", no_output)
+    if geometry.group > 1:
+        yield Mistake(
+            "wrong_head", "dk and dv hold only the last of the query heads that share them", run=last_head_only
+        )
+
+
+def heads(operands: Operands) -> Iterator[Head]:
+    geometry = operands.geometry
+    for sequences in geometry.sequences():
+        if sequences.queries and sequences.keys:
+            for place in np.ndindex(sequences.batch.stop - sequences.batch.start, geometry.key_heads, geometry.group):
+                chunk = (*(slice(i, i + 1) for i in place), slice(0, sequences.queries))
+                yield _head(operands, geometry.tile(sequences, chunk))
+
+
+def _head(operands: Operands, tile: Tile) -> Head:
+    geometry = operands.geometry
+    keys = slice(0, tile.keys if operands.pages or geometry.layout == "TND" else geometry.padded_keys)
+    mask, bias = (
+        x if x is None else np.broadcast_to(x[0, 0, 0], (tile.extents[3], keys.stop))
+        for x in operands.mask_and_bias(tile, keys)
+    )
+
+    def keys_and_values() -> tuple[np.ndarray, np.ndarray]:
+        k, v = operands.keys_and_values(tile, keys)
+        return k[0, 0], v[0, 0]
+
+    def hidden(queries: np.ndarray) -> np.ndarray:
+        key = np.arange(keys.stop)
+        ahead = key - queries[:, None]
+        outside = (ahead < tile.first_seen) | (ahead > tile.last_seen) | (key >= tile.keys)
+        return outside if mask is None else outside | (mask[queries] != 0)
+
+    def added(queries: np.ndarray) -> np.ndarray:
+        assert bias is not None
+        return widen(bias[queries]) * (operands.scale if operands.pipeline.softmax.scoring.scale_bias else 1)
+
+    batch, key_head, head = (each.start for each in tile.index[:3])
+    return Head(
+        lambda output: geometry.grouped(output)[tile.rows][0, 0, 0],
+        operands.q[tile.rows][0, 0, 0],
+        keys_and_values,
+        operands.scale,
+        hidden,
+        None if bias is None else added,
+        Label("head", f"batch {batch}, head {key_head * geometry.group + head}"),
+    )

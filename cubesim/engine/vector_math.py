@@ -11,11 +11,23 @@ from cubesim.engine import elementary
 from cubesim.formats.arrays import format_of
 from cubesim.formats.catalog import FLOAT32, Format, Rounding
 from cubesim.formats.codec import decode, encode
-from cubesim.formats.convert import convert_value
+from cubesim.formats.convert import cast_formula, convert_value
 from cubesim.formats.rounding import Conversion, flush_subnormals, round_to_integer
 from cubesim.hardware.chip import Chip
 from cubesim.jit.elementwise import elementwise
-from cubesim.jit.values import F32, F64, Operand, Type, Value, as_value, constant, elementwise_intrinsic, fma, where
+from cubesim.jit.values import (
+    F32,
+    F64,
+    U32,
+    Operand,
+    Type,
+    Value,
+    as_value,
+    constant,
+    elementwise_intrinsic,
+    fma,
+    where,
+)
 
 GELU_CUBIC = 0.044715
 _GELU_SLOPE = 1.595769121
@@ -70,6 +82,9 @@ class VectorUnit:
     def minimum(self, x: Value, y: Operand) -> Value:
         return elementwise_intrinsic("minimum", x, y)
 
+    def copy(self, x: Value) -> Value:
+        return x
+
     def abs(self, x: Value) -> Value:
         return abs(x)
 
@@ -123,6 +138,15 @@ class VectorUnit:
     def silu(self, x: Value) -> Value:
         return self.divide(x, self.exp(-x) + 1)
 
+    def swiglu(self, gate: Value, x: Value) -> Value:
+        return self.silu(gate) * x
+
+    def swiglu_by_inverse(self, gate: Value, x: Value) -> Value:
+        return self.sigmoid(gate) * gate * x
+
+    def rotate(self, x: Value, cos: Value, partner: Value, sign: Value, sin: Value) -> Value:
+        return x * cos + partner * sign * sin
+
     def gelu(self, x: Value) -> Value:
         cubic = self.mul_add(x, 1 / GELU_CUBIC, x * x * x)
         return self.divide(x, self.exp(cubic * (-_GELU_SLOPE * GELU_CUBIC)) + 1)
@@ -168,21 +192,7 @@ def apply(
 ) -> np.ndarray:
     """Set `out` to `operation(unit, *operands)` after the roundings in `steps`. The operands broadcast."""
     formats = tuple([format_of(x, "an operand") for x in (out, *operands)])
-    return elementwise(_formula, (operation, unit, steps, formats), operands, out)
-
-
-def apply_to_pairs(
-    operation: Callable[..., Value], unit: VectorUnit, x: np.ndarray, axis: int, out: np.ndarray
-) -> np.ndarray:
-    """Set `out` to the operation on entries 0 and 1, 2 and 3, ... of an axis of even length."""
-    x, along = np.moveaxis(x, axis, -1), np.moveaxis(out, axis, -1)
-    if x.strides[-1] == x.itemsize < 8:
-        # Read as one word, neighbours need no strided access.
-        formats = (format_of(out, "out"), *[format_of(x, "x")] * 2)
-        elementwise(_pair_formula, (operation, unit, formats), [x.view(f"u{2 * x.itemsize}")], along)
-    else:
-        apply(operation, unit, [x[..., 0::2], x[..., 1::2]], along)
-    return out
+    return elementwise(on_codes, (operation, unit, steps, formats), operands, out)
 
 
 def tree(x: Value, operation: Callable[[Value, Value], Value]) -> Value:
@@ -198,15 +208,18 @@ def _halves(pair: Value) -> tuple[Value, Value]:
     return pair.to(half), (pair >> half.bits).to(half)
 
 
-def _formula(
+def on_codes(
     operation: Callable[..., Value],
     unit: VectorUnit,
     steps: tuple[Conversion, ...],
     formats: tuple[Format, ...],
     *codes: Value,
 ) -> Value:
-    return store(operation(unit, *map(load, codes, formats[1:])), steps, formats[0])
+    """The elementwise formula of an operation. `formats` are those of its result and its operands.
 
-
-def _pair_formula(operation: Callable[..., Value], unit: VectorUnit, formats: tuple[Format, ...], pair: Value) -> Value:
-    return _formula(operation, unit, (), formats, *_halves(pair))
+    An integer result is rounded to nearest even, and saturates.
+    """
+    result = operation(unit, *map(load, codes, formats[1:]))
+    if formats[0].is_integer:
+        return cast_formula(FLOAT32, formats[0], Rounding.EVEN, True, result.view(U32))
+    return store(result, steps, formats[0])

@@ -1,11 +1,10 @@
-"""The vector unit and the attention kernels, one Python float at a time. It shares no code with cubesim."""
+"""The vector unit and the kernels made of it, one Python float at a time. It shares no code with cubesim."""
 
 import decimal
 import math
 import struct
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import reduce
 
 import ml_dtypes
 import numpy as np
@@ -138,81 +137,3 @@ def floats(rng, shape, name):
 
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
-
-
-def attention_row(q, keys, values, hidden, scale, format):
-    """One query of the 950's kernel."""
-    unit, low = Unit("950"), f32(-3e38)
-    peak = total = output = None
-    for start in range(0, len(keys), 128):
-        block = slice(start, start + 128)
-        pairs = zip(keys[block], hidden[block], strict=True)
-        s = [low if hide else unit.mul(oracle.dot(q, key, group=16), f32(scale)) for key, hide in pairs]
-        n = len(s)
-        s += [low] * (-n % 64)
-        new_peak = reduce(unit.maximum, s if peak is None else [*s, peak])
-        p = [unit.exp(unit.sub(x, new_peak)) for x in s]
-        u = _weighted([oracle.round_to(x, format, "away") for x in p[:n]], values[block])
-        if peak is None:
-            total, output = unit.tree(p), u
-        else:
-            decay = unit.exp(unit.sub(peak, new_peak))
-            total = unit.mul_add(decay, total, unit.tree(p))
-            output = [unit.add(unit.mul(decay, o), x) for o, x in zip(output, u, strict=True)]
-        peak = new_peak
-    return [oracle.round_to(unit.divide(o, total), format, "away") for o in output]
-
-
-def _weighted(weights, values):
-    return [oracle.dot(weights, column, group=16) for column in zip(*values, strict=True)]
-
-
-def _away(x):
-    return float(oracle.to_multiple(x, 1, "away"))
-
-
-def _mla_piece(q, keys, width, scale, format, block, amla):
-    unit, kappa = Unit("910b"), f32(math.log(2))
-    iota = unit.divide(1.0, kappa)
-    peak = total = output = power = residue = None
-    gamma = 1.0
-    for start in range(0, len(keys), block):
-        these = keys[start : start + block]
-        s = [unit.mul(oracle.dot(q, key, group=16), oracle.round_to(f32(scale), "float16")) for key in these]
-        new_peak = max(s if peak is None else [*s, peak])
-        p = [unit.exp(unit.sub(x, new_peak)) for x in s]
-        sums = [unit.tree(p[i : i + 64]) for i in range(0, len(p), 64)]
-        mass = unit.tree(p) if len(p) in (256, 512) else reduce(unit.add, sums)
-        if amla:
-            new_power = _away(unit.mul(new_peak, -iota))
-            g = unit.exp(unit.mul(unit.add(new_power, unit.mul(new_peak, iota)), kappa))
-            gamma = oracle.round_to(g, format, "away" if format == "bfloat16" else "even")
-        o = _weighted([oracle.round_to(unit.mul(x, gamma), format) for x in p], [key[:width] for key in these])
-        if peak is None:
-            total, output, residue = mass, o, 1.0
-        else:
-            decay = unit.exp(unit.sub(peak, new_peak))
-            total = unit.mul_add(decay, total, mass)
-            if amla:
-                previous, residue = residue, unit.divide(g, gamma)
-                step = unit.add(unit.mul(unit.sub(unit.divide(previous, residue), 1.0), 1.5), f32(1e-6))
-                step = _away(unit.mul(unit.add(step, max(new_power - power, -30.0)), 2.0**23))
-                output = [from_bits(to_bits(x) + int(step)) for x in output]
-            else:
-                output = [unit.mul(x, decay) for x in output]
-            output = [unit.add(x, y) for x, y in zip(output, o, strict=True)]
-        peak, power = new_peak, new_power if amla else None
-    if amla:
-        output = [x if abs(x) <= 1e10 else 0.0 for x in output]
-    return [unit.divide(x, unit.mul(total, gamma)) for x in output], unit.add(unit.ln(total), peak)
-
-
-def mla_row(q, keys, width, scale, format, *, block=128, splits=1, amla=False):
-    """One head of one token of the 910B's kernel."""
-    unit, size = Unit("910b"), 128 * math.ceil(math.ceil(len(keys) / 128) / splits)
-    parts = [_mla_piece(q, keys[i : i + size], width, scale, format, block, amla) for i in range(0, len(keys), size)]
-    outputs, logs = zip(*parts, strict=True)
-    whole = unit.add(unit.ln(unit.tree(unit.exp(unit.sub(x, max(logs))) for x in logs)), max(logs))
-    shares = [unit.exp(unit.sub(x, whole)) for x in logs]
-    merged = [reduce(unit.add, map(unit.mul, shares, column)) for column in zip(*outputs, strict=True)]
-    return [oracle.round_to(x, format) for x in merged]

@@ -77,6 +77,10 @@ def operand_steps(x: Any, name: str, format: Format = FLOAT32) -> tuple[Conversi
     return () if exact else (Conversion(format),)
 
 
+def output_format(out_dtype: Any) -> Format | None:
+    return None if out_dtype is None else get_format(out_dtype, "out_dtype")
+
+
 def float_format(dtype: Any, default: Format) -> Format:
     format = default if dtype is None else get_format(dtype, "out_dtype")
     if format.is_integer or format == E8M0:

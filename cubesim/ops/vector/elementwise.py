@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
 from cubesim.formats.arrays import as_array
-from cubesim.formats.catalog import FLOAT32, FLOAT64, Format, get_format
+from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
 from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim
@@ -26,6 +26,7 @@ from cubesim.ops.vector.call import (
     elementwise_reference,
     float_format,
     operand_steps,
+    output_format,
     vector_claims,
     working_format,
 )
@@ -57,8 +58,7 @@ class Formula:
             x = as_number(x, name) if is_number else as_array(x, name)
             given.append(x)
             signatures.append(None if is_number else (x.shape, x.dtype))
-        output = None if out_dtype is None else get_format(out_dtype, "out_dtype")
-        planned = _plan(self, tuple(signatures), get_chip(chip), output)
+        planned = _plan(self, tuple(signatures), get_chip(chip), output_format(out_dtype))
         run, reference = partial(planned.run, given), partial(elementwise_reference, self.reference, *given)
         return Call(planned.plan, run, reference, None, planned.roles, self.routes, self.mistakes)
 

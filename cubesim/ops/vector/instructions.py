@@ -37,7 +37,7 @@ def _to_integer(rounding: Rounding, unit: VectorUnit, x: Value) -> Value:
     return round_to_integer(x, rounding)
 
 
-def _round_away(x: np.ndarray) -> np.ndarray:
+def round_away(x: np.ndarray) -> np.ndarray:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
@@ -76,7 +76,7 @@ _ROUND = {
     mode: Formula("round", partial(_to_integer, mode), reference)
     for mode, reference in (
         (Rounding.EVEN, np.rint),
-        (Rounding.AWAY, _round_away),
+        (Rounding.AWAY, round_away),
         (Rounding.FLOOR, np.floor),
         (Rounding.CEIL, np.ceil),
         (Rounding.TRUNCATE, np.trunc),

@@ -1,99 +1,243 @@
-"""Sums and extremes along an axis."""
+"""Sums and extremes along axes."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.engine.vector_math import VectorUnit, apply_to_pairs, vector_unit
+from cubesim.engine.rows import RowProgram
+from cubesim.engine.sums import Operation
+from cubesim.engine.vector_math import VectorUnit, vector_unit
 from cubesim.errors import invalid
-from cubesim.formats.arguments import as_axis
-from cubesim.formats.arrays import allocate, as_array
-from cubesim.formats.blocks import ALL, chunks
-from cubesim.formats.convert import allocate_like, cast, convert, widen
+from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.blocks import blocks, chunks, part
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
+from cubesim.formats.convert import widen
+from cubesim.formats.rounding import Conversion
+from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
-from cubesim.hardware.lookup import ChipLike
-from cubesim.jit.elementwise import copy
-from cubesim.jit.values import Value
+from cubesim.hardware.lookup import ChipLike, get_chip
+from cubesim.hardware.stock.vector import Order
 from cubesim.ops.plan import Call, Operator, Plan
-from cubesim.ops.precision import narrowing
-from cubesim.ops.traits import Roles
+from cubesim.ops.precision import Steps, narrowing
+from cubesim.ops.products import Factor, Product, matrix_products
+from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import (
+    REFERENCE_ELEMENTS,
+    Operand,
     float_format,
     operand_steps,
-    vector_chip,
+    output_format,
     vector_claims,
     working_format,
 )
+from cubesim.ops.vector.rowwise import (
+    Axes,
+    ChipSum,
+    RowKernel,
+    Rows,
+    as_axes,
+    other_axis,
+    padded_lengths,
+    shortened_lengths,
+)
 
-_TREE = Claim("sum order", "a tree of adjacent pairs", Evidence.DOCUMENTED, "that absent lanes count as 0 is assumed")
+_LONGEST_PIECE = 1 << 20  # a longer row is reduced in pieces, and then their results are: a tree is the same either way
+_TREE = Claim(
+    "sum order", "a tree of adjacent pairs", Evidence.DOCUMENTED, "recorded for 64 float32 values on the 910B"
+)
+_SUM, _EXTREME = Roles(summands=("x",)), Roles(determined=True)
+_EXTREMES = {"reduce_max": (VectorUnit.maximum, np.maximum), "reduce_min": (VectorUnit.minimum, np.minimum)}
 
 
 @Operator
 def reduce_sum(
-    x: Any, axis: int = -1, *, keepdims: bool = False, chip: ChipLike = "910b", out_dtype: Any = None
+    x: Any,
+    axis: Axes = -1,
+    *,
+    keepdims: bool = False,
+    order: str = "tree",
+    chip: ChipLike = "910b",
+    out_dtype: Any = None,
 ) -> Call:
-    """The sum along an axis as a tree of adjacent pairs, each rounded to x's type. An absent partner counts as 0."""
-    return _reduction("reduce_sum", VectorUnit.add, np.add, x, axis, keepdims, chip, out_dtype)
+    """The sum along an axis, with each addition rounded to x's type.
+
+    `order` is "tree" (adjacent pairs, as the instruction adds them), "lanes", "halving", "fold", "runs" or "chain".
+    """
+    if order not in tuple(Order):
+        raise invalid(f"order must be one of {', '.join(Order)}, got {order!r}")
+    return _call("reduce_sum", x, axis, keepdims, order, chip, out_dtype)
 
 
 @Operator
 def reduce_max(
-    x: Any, axis: int = -1, *, keepdims: bool = False, chip: ChipLike = "910b", out_dtype: Any = None
+    x: Any, axis: Axes = -1, *, keepdims: bool = False, chip: ChipLike = "910b", out_dtype: Any = None
 ) -> Call:
     """The largest value along an axis, or NaN if there is one."""
-    return _reduction("reduce_max", VectorUnit.maximum, np.maximum, x, axis, keepdims, chip, out_dtype)
+    return _call("reduce_max", x, axis, keepdims, Order.LANES, chip, out_dtype)
 
 
-def _reduction(
-    name: str,
-    operation: Callable[..., Value],
-    ufunc: np.ufunc,
-    x: Any,
-    axis: int,
-    keepdims: bool,
-    chip: ChipLike,
-    out_dtype: Any,
+@Operator
+def reduce_min(
+    x: Any, axis: Axes = -1, *, keepdims: bool = False, chip: ChipLike = "910b", out_dtype: Any = None
 ) -> Call:
-    x, chip, summing = as_array(x, "x"), vector_chip(chip), ufunc is np.add
-    axis = as_axis(axis, x.ndim)
-    if not x.shape[axis] and not summing:
-        raise invalid(f"axis {axis} of x {x.shape} is empty, so it has no largest value")
-    working = working_format({"x": x})
-    format = float_format(out_dtype, working)
+    """The smallest value along an axis, or NaN if there is one."""
+    return _call("reduce_min", x, axis, keepdims, Order.LANES, chip, out_dtype)
 
+
+@Operator
+def sum(x: Any, axis: Axes = -1, *, keepdims: bool = False, chip: ChipLike = "910b", out_dtype: Any = None) -> Call:
+    """The sum as a stock kernel takes it: in float32, in the chip's usual order, with one cast at the end."""
+    return _call("sum", x, axis, keepdims, None, chip, out_dtype)
+
+
+@Operator
+def mean(x: Any, axis: Axes = -1, *, keepdims: bool = False, chip: ChipLike = "910b", out_dtype: Any = None) -> Call:
+    """`sum` in float32, divided by the number of values, with one cast at the end."""
+    return _call("mean", x, axis, keepdims, None, chip, out_dtype)
+
+
+class _Reduction(NamedTuple):
+    """What is done to each row."""
+
+    operation: Operation
+    ufunc: np.ufunc
+    order: Order
+    unit: VectorUnit
+    divisor: int | None
+    steps: Steps
+    format: Format
+
+    def run(self, rows: Rows, x: np.ndarray) -> np.ndarray:
+        if rows.length <= _LONGEST_PIECE:
+            return _kernel(self, rows, x.dtype).run(x)
+        flat = rows.last(x).reshape(-1, rows.length)
+        plain = self._replace(divisor=None, steps=(), format=FLOAT32)
+        pieces = [flat[:, piece] for piece in blocks(rows.length, _LONGEST_PIECE)]
+        totals = np.hstack([plain.run(Rows.along(piece.shape, 1), piece) for piece in pieces])
+        return self.run(Rows.along(totals.shape, 1), totals)
+
+
+class _Planned(NamedTuple):
+    plan: Plan
+    rows: Rows
+    reduction: _Reduction
+    kernel: RowKernel | None  # unless the rows are long
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        return (self.kernel.run(x) if self.kernel else self.reduction.run(self.rows, x)).reshape(self.plan.shape)
+
+    def changed(self, x: np.ndarray, **changes: Any) -> np.ndarray:
+        """The result of another reduction, or of shorter rows."""
+        return self.reduction._replace(**changes).run(Rows.along(x.shape, self.rows.axes), x).reshape(self.plan.shape)
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        ufunc, divisor = self.reduction.ufunc, self.reduction.divisor
+        out = np.full(self.rows.kept, {np.add: 0, np.maximum: -np.inf, np.minimum: np.inf}[ufunc], np.float64)
+        with np.errstate(all="ignore"):
+            for chunk in chunks(x.shape, limit=16 * REFERENCE_ELEMENTS):
+                totals = part(out, chunk)
+                ufunc(totals, ufunc.reduce(widen(x[chunk]), self.rows.axes, keepdims=True), out=totals)
+            return (out if divisor is None else np.divide(out, divisor, out=out)).reshape(self.plan.shape)
+
+    def products(self, x: np.ndarray) -> Iterator[Product]:
+        terms, length = self.rows.last(x).reshape(-1, self.rows.length), self.rows.length
+        ones = Factor(np.ones((1, length), np.float32))
+        alpha = 1 / (self.reduction.divisor or 1)
+        return matrix_products(Factor(terms, self.plan.operand_steps["x"]), ones, alpha=alpha)
+
+    def routes(self, x: np.ndarray, plan: Plan, arguments: Arguments) -> Iterator[Route]:
+        wide = vector_unit(plan.chip)
+        steps = narrowing(FLOAT32, plan.format, plan.chip)
+        if self.reduction.unit != wide:  # a chain of 16-bit additions is no correct kernel's way
+            yield Route("sum order halving", run=partial(self.changed, x, order=Order.HALVING))
+        for order in (Order.LANES, Order.TREE, Order.CHAIN):
+            if (order, wide) != (self.reduction.order, self.reduction.unit):
+                run = partial(self.changed, x, order=order, unit=wide, steps=steps)
+                yield Route(f"sum order {order}, in float32", run=run)
+
+    def mistakes(self, x: np.ndarray, plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+        length, reduction = self.rows.length, self.reduction
+        yield from other_axis(self.rows)
+        if reduction.ufunc is np.add:
+            for format in (FLOAT16, BFLOAT16):
+                for order in (Order.TREE, Order.LANES, Order.CHAIN):
+                    run = partial(self.changed, x, unit=vector_unit(plan.chip, format), order=order)
+                    yield Mistake("narrow_accumulator", f"The sum was kept in {format} (order {order})", run=run)
+        else:
+            explanation = "A zero, from padding or as the starting value, took part"
+            yield Mistake("unmasked_tail", explanation, run=lambda: reduction.ufunc(self.reference(x), 0))
+            for kept in shortened_lengths(length) if len(self.rows.axes) == 1 else ():
+                run = partial(self.changed, x.take(range(kept), self.rows.axes[0]))
+                yield Mistake("dropped_k_range", f"Only the first {kept} of {length} values took part", run=run)
+        if reduction.divisor:
+            for divisor in (1, length - 1, *padded_lengths(length)):
+                run = partial(self.changed, x, divisor=divisor)
+                yield Mistake("wrong_divisor", f"The sum was divided by {divisor} instead of {length}", run=run)
+
+
+def _call(name: str, x: Any, axis: Axes, keepdims: bool, order: str | None, chip: ChipLike, out_dtype: Any) -> Call:
+    x = as_array(x, "x")
+    planned = _plan(
+        name, x.shape, x.dtype, as_axes(axis), bool(keepdims), order, get_chip(chip), output_format(out_dtype)
+    )
+    run, reference, mistakes = partial(planned.run, x), partial(planned.reference, x), partial(planned.mistakes, x)
+    if name in _EXTREMES:
+        return Call(planned.plan, run, reference, None, _EXTREME, mistakes=mistakes)
+    routes, products = partial(planned.routes, x), partial(planned.products, x)
+    return Call(planned.plan, run, reference, None, _SUM, routes, mistakes, products)
+
+
+@lru_cache(maxsize=512)
+def _plan(
+    name: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    axis: Axes,
+    keepdims: bool,
+    order: str | None,
+    chip: Chip,
+    output: Format | None,
+) -> _Planned:
+    """Without an `order`, the stock kernel's."""
+    chip.require_cube()
+    x, rows = Operand(shape, dtype), Rows.along(shape, axis)
+    own = working_format({"x": x})
+    working, format = own if order else FLOAT32, float_format(output, own)
+    operation, ufunc = _EXTREMES.get(name, (VectorUnit.add, np.add))
+    if name in _EXTREMES and not rows.length:
+        raise invalid(f"axis {axis} of x {shape} is empty, so {name} has no value")
+    claims = vector_claims(chip, approximate=name == "mean") if ufunc is np.add else ()
+    if order is None:
+        stock = ChipSum.of(chip, "plain_sums", rows.length, own)
+        order, claims = stock.order, (*claims, stock.claim)
+    elif order == Order.TREE:
+        claims = (*claims, _TREE)
+    steps = narrowing(working, format, chip)
     plan = Plan(
         name,
         chip,
-        _replaced(x.shape, axis, 1) if keepdims else _replaced(x.shape, axis),
+        rows.kept if keepdims else rows.others,
         format,
         {"x": operand_steps(x, "x", working)},
-        narrowing(working, format, chip),
-        roundings=max(x.shape[axis] - 1, 0).bit_length() if summing else 0,
-        claims=(*vector_claims(chip), _TREE) if summing else (),
+        steps,
+        roundings=max(rows.length - 1, 0).bit_length() if ufunc is np.add else 0,
+        claims=claims,
     )
-
-    def tree(part: np.ndarray) -> np.ndarray:
-        level = part if part.dtype == working.dtype else cast(part, working)
-        while (length := level.shape[axis]) != 1:
-            if length % 2 or not length:
-                absent = cast(np.full(_replaced(part.shape, axis, 1), 0 if summing else -math.inf), working)
-                level = np.concatenate([level, absent], axis)
-            else:
-                halved = allocate_like(np.split(level, 2, axis)[0], working)
-                level = apply_to_pairs(operation, vector_unit(chip, working), level, axis, halved)
-        return convert(level, *plan.output_steps, to=format)
-
-    def run() -> np.ndarray:
-        out = allocate(_replaced(x.shape, axis, 1), format)
-        for tile in chunks(out.shape, axis, weight=x.shape[axis]):
-            copy(tree(x[_replaced(tile, axis, ALL)]), out[tile])
-        return out.reshape(plan.shape)
-
-    roles = Roles(summands=("x",)) if summing else Roles(determined=True)
-    return Call(plan, run, lambda: ufunc.reduce(widen(x), axis).reshape(plan.shape), roles=roles)
+    divisor = rows.length if name == "mean" else None
+    reduction = _Reduction(operation, ufunc, Order(order), vector_unit(chip, working), divisor, steps, format)
+    return _Planned(plan, rows, reduction, _kernel(reduction, rows, dtype) if rows.length <= _LONGEST_PIECE else None)
 
 
-def _replaced(items: tuple[Any, ...], axis: int, *new: Any) -> tuple[Any, ...]:
-    return (*items[:axis], *new, *items[axis + 1 :])
+@lru_cache(maxsize=512)
+def _kernel(reduction: _Reduction, rows: Rows, dtype: np.dtype) -> RowKernel:
+    x, unit = Operand(rows.shape, dtype), reduction.unit
+    program = RowProgram(replace(unit, conversion=Conversion(FLOAT32)), rows.length)
+    terms = program.copy(program.input(format_of(x, "x")), operand_steps(x, "x", unit.conversion.format))
+    total = program.reduce(terms, reduction.order, operation=reduction.operation, unit=unit)
+    if reduction.divisor is not None:
+        total = program.divide(total, reduction.divisor)
+    program.output(total, reduction.format, (*reduction.steps, Conversion(reduction.format)))
+    return RowKernel(rows, program)

@@ -1,0 +1,152 @@
+"""SwiGlu and the rotary embedding, in which each output takes two values of a row. The chips agree on both."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
+from cubesim.errors import invalid
+from cubesim.formats.arguments import as_axis, check_broadcasts_to
+from cubesim.formats.arrays import allocate, as_array
+from cubesim.formats.blocks import ALL
+from cubesim.formats.catalog import FLOAT32, Format
+from cubesim.formats.convert import cast
+from cubesim.hardware.chip import Chip
+from cubesim.hardware.evidence import Claim, Evidence
+from cubesim.hardware.lookup import ChipLike, get_chip
+from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.traits import Arguments, Mistake, Roles, Route
+from cubesim.ops.vector.activations import gelu_in_float64, sigmoid_in_float64, silu_in_float64
+from cubesim.ops.vector.call import Operand, elementwise_reference, output_format, working_format
+from cubesim.ops.vector.rowwise import float32_plan, rounded_to
+
+_SWIGLU_ROLES = Roles(approximate=2)
+_ROTARY_ROLES = Roles(scales=("cos", "sin"), summands=("x",))
+# By mode: the axis along which a pair's two values lie once the last axis is split, and their partners' signs.
+_PAIRS = {"half": (-2, np.array([[-1], [1]], np.float32)), "interleave": (-1, np.array([-1, 1], np.float32))}
+
+
+@Operator
+def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = None) -> Call:
+    """`silu(a) * b`, where a and b are the first and second half of `x` along `axis`, in float32 with one cast."""
+    x = as_array(x, "x")
+    axis = as_axis(axis, x.ndim)
+    plan, operation, unit = _plan_swiglu(x.shape, x.dtype, axis, get_chip(chip), output_format(out_dtype))
+    before, half = (ALL,) * axis, plan.shape[axis]
+    a, b = x[(*before, slice(half))], x[(*before, slice(half, None))]
+
+    def run() -> np.ndarray:
+        return apply(operation, unit, (a, b), allocate(plan.shape, plan.format), plan.output_steps)
+
+    def gated(gate: Callable[..., Any], a: np.ndarray = a, b: np.ndarray = b) -> np.ndarray:
+        return elementwise_reference(lambda a, b: gate(a) * b, a, b)
+
+    def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+        if (format := working_format({"x": x})) != FLOAT32:
+            narrow = partial(rounded_to, format)
+            gates = {
+                "SiLU": lambda a: narrow(silu_in_float64(a)),
+                "sigmoid and SiLU": lambda a: narrow(a * narrow(sigmoid_in_float64(a))),
+            }
+            for name, gate in gates.items():
+                yield Route(f"{name} cast to {format}", run=partial(lambda gate: cast(gated(gate), plan.format), gate))
+
+    def mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+        run = partial(gated, silu_in_float64, b, a)
+        yield Mistake("swapped_operands", "The halves were swapped: the second went through SiLU", run=run)
+        even, odd = (x[(*before, slice(start, None, 2))] for start in (0, 1))
+        run = partial(gated, silu_in_float64, even, odd)
+        yield Mistake("wrong_formula", "The halves were taken to be interleaved", run=run)
+        for name, gate in {"GELU": gelu_in_float64, "sigmoid": sigmoid_in_float64}.items():
+            yield Mistake("wrong_formula", f"The gate was {name}, not SiLU", run=partial(gated, gate))
+
+    return Call(plan, run, partial(gated, silu_in_float64), None, _SWIGLU_ROLES, routes, mistakes)
+
+
+@lru_cache(maxsize=512)
+def _plan_swiglu(
+    shape: tuple[int, ...], dtype: np.dtype, axis: int, chip: Chip, output: Format | None
+) -> tuple[Plan, Callable[..., Any], VectorUnit]:
+    if shape[axis] % 2:
+        raise invalid(f"axis {axis} of x {shape} must have an even length, to be cut in halves")
+    operands = {"x": Operand(shape, dtype)}
+    wide = working_format(operands) == FLOAT32
+    steps = Claim("swiglu", f"{'(1 / t) * a' if wide else 'a / t'} * b, with t = exp(-a) + 1", Evidence.SOURCE)
+    plan = float32_plan("swiglu", chip, operands, output, roundings=4 + wide, claims=(steps,), approximate=True)
+    plan = replace(plan, shape=(*shape[:axis], shape[axis] // 2, *shape[axis + 1 :]))
+    return plan, VectorUnit.swiglu_by_inverse if wide else VectorUnit.swiglu, vector_unit(chip)
+
+
+@Operator
+def rotary(x: Any, cos: Any, sin: Any, mode: str = "half", *, chip: ChipLike = "910b", out_dtype: Any = None) -> Call:
+    """`x * cos + rotated * sin` in float32 with one cast. `cos` and `sin` broadcast to x's shape.
+
+    In mode "half", `rotated` is the negated second half of the last axis, followed by the first half. In mode
+    "interleave", each pair (x0, x1) becomes (-x1, x0).
+    """
+    x, cos, sin = as_array(x, "x"), as_array(cos, "cos"), as_array(sin, "sin")
+    if mode not in tuple(_PAIRS):
+        raise invalid(f"mode must be 'half' or 'interleave', got {mode!r}")
+    signatures = (x.shape, x.dtype), (cos.shape, cos.dtype), (sin.shape, sin.dtype)
+    plan, unit = _plan_rotary(signatures, get_chip(chip), output_format(out_dtype))
+    axis, signs = _PAIRS[mode]
+    pairs = _in_pairs(x, axis)
+    partners = pairs[..., ::-1] if axis == -1 else pairs[..., ::-1, :]
+    operands = pairs, _in_pairs(cos, axis), partners, signs, _in_pairs(sin, axis)
+
+    def run() -> np.ndarray:
+        out = allocate(pairs.shape, plan.format)
+        return apply(VectorUnit.rotate, unit, operands, out, plan.output_steps).reshape(plan.shape)
+
+    def in_float64(product: Callable[..., Any] = np.multiply, first: int = -1, second: int = 1) -> np.ndarray:
+        def formula(x: Any, cos: Any, partner: Any, sign: Any, sin: Any) -> Any:
+            return product(x, cos) + product(partner * np.where(sign < 0, first, second), sin)
+
+        return elementwise_reference(formula, *operands).reshape(plan.shape)
+
+    def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+        if (format := working_format({"x": x})) != FLOAT32:
+            narrow = partial(rounded_to, format)
+            products = {
+                "products": lambda x, table: narrow(x * table),
+                "cos, sin and products": lambda x, table: narrow(x * narrow(table)),
+            }
+            for name, product in products.items():
+                run = partial(lambda product: cast(in_float64(product), plan.format), product)
+                yield Route(f"{name} cast to {format}", run=run)
+
+    def mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+        other = "interleave" if mode == "half" else "half"
+        yield Mistake("wrong_attribute", f"The pairs were those of mode {other!r}", {"mode": other})
+        yield Mistake("wrong_formula", "The rotation went the other way", run=partial(in_float64, first=1, second=-1))
+        yield Mistake("wrong_formula", "Neither value of a pair was negated", run=partial(in_float64, first=1))
+        for position in (each for each in range(cos.ndim - 1) if cos.shape[each] > 1 and cos.shape == sin.shape):
+            for shift, words in ((1, "early"), (-1, "late")):
+                tables = {"cos": np.roll(cos, shift, position), "sin": np.roll(sin, shift, position)}
+                yield Mistake("wrong_offset", f"cos and sin were read one position too {words}", tables)
+
+    return Call(plan, run, in_float64, None, _ROTARY_ROLES, routes, mistakes)
+
+
+@lru_cache(maxsize=512)
+def _plan_rotary(signatures: tuple[Any, ...], chip: Chip, output: Format | None) -> tuple[Plan, VectorUnit]:
+    operands = {name: Operand(*each) for name, each in zip(("x", "cos", "sin"), signatures, strict=True)}
+    shape = operands["x"].shape
+    if not shape or shape[-1] % 2:
+        raise invalid(f"the last axis of x must have an even length, got shape {shape}")
+    for name in ("cos", "sin"):
+        given = operands[name].shape
+        if given[-1:] != shape[-1:]:
+            raise invalid(f"{name} must have a value for each of x's {shape[-1]} columns, got shape {given}")
+        check_broadcasts_to(given, name, shape)
+    steps = Claim("rotary", "two products and a sum, in float32", Evidence.SOURCE)
+    return float32_plan("rotary", chip, operands, output, roundings=3, claims=(steps,)), vector_unit(chip)
+
+
+def _in_pairs(x: np.ndarray, axis: int) -> np.ndarray:
+    """A view with the last axis split in two, of which `axis` has length 2."""
+    half = x.shape[-1] // 2
+    return x.reshape(*x.shape[:-1], *((half, 2) if axis == -1 else (2, half)))

@@ -14,7 +14,7 @@ from cubesim.errors import about, invalid
 from cubesim.files.npy import read_npy
 from cubesim.files.pt import read_pt
 from cubesim.files.source import Source, open_source
-from cubesim.files.stored import MAX_RANK, Stored, choose, damaged, flatten, json_object
+from cubesim.files.stored import MAX_RANK, Stored, choose, damaged, flatten, header_shape, json_object
 from cubesim.formats.catalog import BFLOAT16, FLOAT32
 from cubesim.formats.convert import cast
 from cubesim.json_fields import typed
@@ -133,7 +133,8 @@ def _decoded(item: Any, folder: Path, level: int = 0) -> Any:
         case {"dtype": str(dtype), "shape": list(shape)}:
             statistics, name = {key: item[key] for key in _STATISTICS if key in item}, item.get("data_name")
             wanted = item.get("requires_grad") is True
-            return DumpedTensor(dtype, tuple(shape), statistics, wanted, folder, name if type(name) is str else None)
+            name = name if type(name) is str else None
+            return DumpedTensor(dtype, header_shape(shape), statistics, wanted, folder, name)
         case {"type": "slice", "value": [start, stop, step]}:
             return slice(start, stop, step)
         case {"type": str(), "value": value}:

@@ -10,7 +10,8 @@ from cubesim.files.printed import Digits
 from cubesim.files.stored import Stored, named_dtype
 from cubesim.formats.catalog import FLOAT64
 
-_COMMENT = re.compile(rb"#[^\r\n]*")
+_COMMENT = re.compile(rb"#(?!N/A|[A-Z/0]+[!?])[^\r\n]*")  # but not a spreadsheet's #DIV/0!, which is refused
+_QUOTED = re.compile(rb'"([^\s",;]+)"')
 _ROW = re.compile(rb"[^\s,;][^\r\n]*")
 _EMPTY_FIELD = re.compile(rb"[,;] *[,;] *[^\s,;]|(?:^|[\r\n]) *[,;] *[^\s,;]")
 _EXPONENT = re.compile(rb"[eE][-+]?\d+")
@@ -19,7 +20,7 @@ _DECIMAL_COMMA = re.compile(rb"\d,\d+(?:[eE][-+]?\d+)?[ \t;]+[-+]?\d|\d[ \t;]+[-
 
 def read_table(text: bytes, dtype: object) -> Stored:
     """One row or one column is a vector, as `np.loadtxt` has it."""
-    text = _COMMENT.sub(b"", text.removeprefix(codecs.BOM_UTF8))
+    text = _QUOTED.sub(rb"\1", _COMMENT.sub(b"", text.removeprefix(codecs.BOM_UTF8)))
     if b"\0" in text:
         raise invalid("it is not text in ASCII or UTF-8; save it as that, or give form='raw' if it is binary")
     numbers = Numbers(text, 0, len(text))

@@ -23,7 +23,7 @@ def test_what_savetxt_writes(path, options, shape):
 
 
 def test_integers_keep_every_digit(path):
-    path.write_bytes(b"\xef\xbb\xbf9007199254740993; -2.0e+00;\r\n\r\n3;4;\r\n")
+    path.write_bytes(b"\xef\xbb\xbf9007199254740993; -2.0e+00;\r\n\r\n3;\x224\x22;\r\n")
     assert load(path, dtype="int64").tolist() == [[2**53 + 1, -2], [3, 4]]
 
 
@@ -34,6 +34,7 @@ def test_integers_keep_every_digit(path):
         (b"1,5;2,5\n", None, "decimal commas"),
         (b"1,,2\n3,,4\n", None, "empty field"),
         (b"# title\nx,y\n1,2\n", None, "line 2 has 'x'"),
+        (b"#DIV/0!,2\n1,2\n", None, "line 1 has '#DIV/0!'"),
         (b"1 2.5\n", "int8", "'2.5', which is no int8 value"),
         (b"1 nan\n", "int8", "no int8 value"),
         ("1 2".encode("utf-16"), None, "UTF-8"),

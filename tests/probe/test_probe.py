@@ -231,8 +231,8 @@ def test_refusals(kit, capsys, tmp_path):
     [
         ({"version": 2}, "upgrade cubesim"),
         ({"format": "other"}, "not a cubesim-probe-recording"),
-        ({"sets": 3}, "damaged"),
-        ({"sets": [{"name": "fp16_wide"}]}, "damaged"),
+        ({"sets": 3}, "'sets' must be a list"),
+        ({"sets": [{"name": "fp16_wide"}]}, "'m' is missing"),
         ({"device": {"name": "Ascend310P", "versions": {}}}, "--chip"),
         (None, "zip"),
     ],

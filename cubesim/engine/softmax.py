@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cubesim.engine.vector_math import VectorUnit, store, tree
+from cubesim.engine import vector_math
+from cubesim.engine.sums import ORDER_CODES, RUN, Adder, adder, lanes, sum_in_pieces, tree
+from cubesim.engine.vector_math import VectorUnit, store
 from cubesim.formats.blocks import ceil_div, round_up
 from cubesim.formats.catalog import BFLOAT16, FLOAT32, Rounding
 from cubesim.formats.codec import storage_type
 from cubesim.formats.rounding import Conversion, round_to, round_to_integer
 from cubesim.hardware.stock.attention import BlockSum
+from cubesim.hardware.stock.vector import Order
 from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.flow import Variable, loop
 from cubesim.jit.loops import call, numba_kernel, pointer
@@ -24,11 +27,11 @@ from cubesim.jit.records import pack
 from cubesim.jit.target import target
 from cubesim.jit.values import F32, F64, I32, U8, Value, constant, maximum, minimum, vector, where
 
-RUN = 64  # values in one of the device's registers; a block is padded to whole runs
 MAX_BLOCK = 1 << 20  # its scores fit a thread's scratch memory
 # The float32 values that each row carries from block to block.
 PEAK, TOTAL, _PREVIOUS_PEAK, _RESIDUE = range(4)
 STATE_WORDS = 4
+_BY_TREE = ORDER_CODES[Order.TREE]
 _LN2 = float.fromhex("0x1.62e43p-1")  # in float32
 
 
@@ -73,6 +76,8 @@ class Pieces:
     weigh: int
     update: int
     rescale: int
+    trees_of_8: int
+    adder: Adder
     block_sum: int
     weight_bytes: int
 
@@ -98,9 +103,10 @@ def pieces(softmax: Softmax, masked: bool, biased: bool) -> np.ndarray:
         _weigh(unit, weights, amla),
         _update(unit, softmax.fuses_total, weights if amla else None),
         _rescale(amla),
+        _trees_of_8(),
     )
-    score, weigh, update, rescale = (each.address for each in generated)
-    return pack(Pieces(score, weigh, update, rescale, softmax.block_sum, weights.format.bits // 8))
+    score, weigh, update, rescale, trees = (each.address for each in generated)
+    return pack(Pieces(score, weigh, update, rescale, trees, adder(unit), softmax.block_sum, weights.format.bits // 8))
 
 
 @numba_kernel
@@ -120,8 +126,7 @@ def weigh_span(
                 pieces.score, scores + 4 * at, mask + at, bias + 4 * at, length, first, last, span.scale, state, scratch
             )
             call(pieces.weigh, scratch, length, state, weights + pieces.weight_bytes * at)
-            values = pointer(scratch, np.float32)
-            values[0] = _sum_block(pieces.block_sum, scratch, length, span.block)
+            _sum_block(pieces, scratch, length, span.block)
             call(pieces.update, scratch, state, decays + 4 * (row * blocks + block))
 
 
@@ -136,9 +141,10 @@ def rescale_span(
             call(pieces.rescale, outputs + 4 * width * row, product, width, decay)
 
 
-def _sum_block(order: int, address: int, length: int, block: int) -> np.float32:
-    """The sum of a block's weights with their padding, which it overwrites."""
-    x, runs = pointer(address, np.float32), ceil_div(length, RUN)
+def _sum_block(pieces: Pieces, values: int, length: int, block: int) -> None:
+    """Sum a block's weights with their padding, in place and into the first."""
+    adder, order, padded = pieces.adder, pieces.block_sum, round_up(length, RUN)
+    x = pointer(values, np.float32)
     if order == BlockSum.QUARTERS:
         quarter, zero = ceil_div(block, 4), np.float32(0)
         q0, q1, q2, q3 = zero, zero, zero, zero
@@ -147,36 +153,42 @@ def _sum_block(order: int, address: int, length: int, block: int) -> np.float32:
             q1 += x[i + quarter] if i + quarter < length else zero
             q2 += x[i + 2 * quarter] if i + 2 * quarter < length else zero
             q3 += x[i + 3 * quarter] if i + 3 * quarter < length else zero
-        return (q0 + q2) + (q1 + q3)
-    if order == BlockSum.RUNS:
+        x[0] = (q0 + q2) + (q1 + q3)
+    elif order == BlockSum.RUNS:
         if length in (256, 512):
-            return _tree(address, length)
-        total = np.float32(0)
-        for run in range(runs):
-            total += _tree(address + 4 * RUN * run, RUN)
-        return total
-    if order == BlockSum.LANES_OR_HALVES and length == 1024:
+            tree(adder, values, length)
+        else:
+            sum_in_pieces(adder, _BY_TREE, values, padded, RUN)
+    elif order == BlockSum.LANES_OR_HALVES and length == 1024:
+        for run in range(16):
+            tree(adder, values + 4 * RUN * run, RUN)
         for run in range(8):
-            x[run] = _tree(address + 4 * RUN * run, RUN) + _tree(address + 4 * RUN * (run + 8), RUN)
-        return _tree(address, 8)
-    first = 1
-    if length >= 512:
-        first = 8
-        for lane in range(RUN):
-            x[lane] = _tree(address + 4 * 8 * lane, 8)
-    for run in range(first, runs):
-        for lane in range(RUN):
-            x[lane] += x[run * RUN + lane]
-    return _tree(address, RUN)
+            x[run] = x[RUN * run] + x[RUN * (run + 8)]
+        tree(adder, values, 8)
+    elif length < 512:
+        lanes(adder, values, padded)
+    else:
+        last_run = values + 4 * (512 - RUN)
+        call(pieces.trees_of_8, values, last_run)
+        lanes(adder, last_run, padded - (512 - RUN))
+        x[0] = x[512 - RUN]
 
 
-def _tree(address: int, count: int) -> np.float32:
-    x = pointer(address, np.float32)
-    while count > 1:
-        count //= 2
-        for i in range(count):
-            x[i] = x[2 * i] + x[2 * i + 1]
-    return x[0]
+@kernel
+def _trees_of_8() -> Body:
+    """From 512 values to one run, which may overlap them."""
+
+    def body(values: Value, out: Value) -> None:
+        sums = []
+        for run in range(8):
+            x = (Pointer(values, F32) + RUN * run).load(RUN)
+            while x.lanes > 8:
+                x = x.shuffle(range(0, x.lanes, 2)) + x.shuffle(range(1, x.lanes, 2))
+            sums.append(x)
+        for run, x in enumerate(sums):
+            (Pointer(out, F32) + 8 * run).store(x)
+
+    return body
 
 
 def _lanes() -> int:
@@ -206,7 +218,7 @@ def _score(scoring: Scoring, padding_score: float, masked: bool, biased: bool) -
             (Pointer(scores, F32) + i).store(score)
             largest.value = maximum(score, largest.value)
         row[_PREVIOUS_PEAK] = row[PEAK]
-        row[PEAK] = tree(largest.value, maximum)
+        row[PEAK] = vector_math.tree(largest.value, maximum)
 
     return body
 

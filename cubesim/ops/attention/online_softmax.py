@@ -10,7 +10,8 @@ import numpy as np
 
 from cubesim.engine import softmax
 from cubesim.engine.dense import multiply
-from cubesim.engine.softmax import PEAK, RUN, TOTAL, Scoring, Softmax, Span
+from cubesim.engine.softmax import PEAK, TOTAL, Scoring, Softmax, Span
+from cubesim.engine.sums import RUN
 from cubesim.engine.vector_math import vector_unit
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.blocks import blocks, ceil_div

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from cubesim.engine.blocking import up
-from cubesim.engine.schedules import Plain, Region, Schedule, Shuffled, Slices, SplitK, StreamK, Tiled, ceil_div
+from cubesim.engine.schedules import Plain, Region, Schedule, Shuffled, Slices, SlicesOverCores, SplitK, StreamK, Tiled
 from cubesim.errors import invalid
+from cubesim.formats.blocks import ceil_div, round_up
 
 ScheduleLike: TypeAlias = Schedule | str | None
 
@@ -45,8 +45,8 @@ class Dynamic(Schedule):
             few = n > 1024 and ceil_div(m, 128) * ceil_div(n, 3072) < 8 * cores
             return Shuffled(tile=(128, 256 if few else 3072, 256), order=order)
         height, width = self._searched(m, n, k, cores)
-        depth = next((each for each in (1024, 512, 256, 128) if _fits(height, width, each)), 256)
-        return Shuffled(tile=(height, width, depth), order=order)
+        k_block = next((each for each in (1024, 512, 256, 128) if _fits(height, width, each)), 256)
+        return Shuffled(tile=(height, width, k_block), order=order)
 
     def _searched(self, m: int, n: int, k: int, cores: int) -> tuple[int, int]:
         # The original takes both terms in 32 bits.
@@ -64,8 +64,8 @@ class Dynamic(Schedule):
         return _both_row_major(m, n, k, cores)
 
 
-def _fits(height: int, width: int, depth: int) -> bool:
-    return 4 * depth * (height + width) <= _L1_BYTES and height * width <= _L0C_ELEMENTS
+def _fits(height: int, width: int, k_block: int) -> bool:
+    return 4 * k_block * (height + width) <= _L1_BYTES and height * width <= _L0C_ELEMENTS
 
 
 class _Search:
@@ -79,14 +79,14 @@ class _Search:
 
     def capacity(self) -> int:
         """The tasks that the present number of rounds has room for."""
-        return up(self.tasks(self.tile), self.cores)
+        return round_up(self.tasks(self.tile), self.cores)
 
     def resized(self, axis: int, side: int) -> tuple[int, int]:
         return (side, self.tile[_N]) if axis == _M else (self.tile[_M], side)
 
     def clip(self) -> None:
         m, n = self.extents
-        self.tile = min(self.tile[_M], up(m, _STEP)), min(self.tile[_N], up(n, _STEP))
+        self.tile = min(self.tile[_M], round_up(m, _STEP)), min(self.tile[_N], round_up(n, _STEP))
 
     def shrink(self, axis: int, floor: int) -> None:
         capacity = self.capacity()
@@ -124,7 +124,7 @@ class _Search:
 def _both_row_major(m: int, n: int, k: int, cores: int) -> tuple[int, int]:
     if max(k, n) >= _HUGE:
         return _WIDE
-    search = _Search(m, n, cores, (128, min(256, up(n, _STEP))))
+    search = _Search(m, n, cores, (128, min(256, round_up(n, _STEP))))
     if n < 256:
         search.grow(_M)
     elif k <= 128 and search.tasks((64, 512)) <= search.capacity() - cores:
@@ -138,6 +138,7 @@ _BY_NAME: dict[str, Schedule] = {
     "shuffled": Shuffled(),
     "split_k": SplitK(),
     "slices": Slices(),
+    "slices_over_cores": SlicesOverCores(),
     "stream_k": StreamK(),
     "dynamic": Dynamic(),
 }

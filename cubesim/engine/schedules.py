@@ -1,11 +1,12 @@
 """K schedules: the order in which a kernel feeds K to its accumulators, output tile by output tile."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from cubesim.errors import as_integer, invalid
+from cubesim.formats.blocks import blocks, ceil_div
 
 T = TypeVar("T")
 # One accumulator, fed with these K ranges in this order.
@@ -16,16 +17,19 @@ _BAND = 3  # tiles across one band of the Z and N orders
 _FRACTAL = 16  # every instruction starts at a multiple of this in K
 
 
+@dataclass(frozen=True)
+class Subtotal:
+    """Partials that are added to each other, in order, before their sum is added as one."""
+
+    partials: tuple[Partial, ...]
+
+
 class Region(NamedTuple):
     """A block of the output. Its first partial starts at the bias, and the partials are added in fp32 in order."""
 
     rows: slice
     columns: slice
-    partials: tuple[Partial, ...]
-
-
-def ceil_div(extent: int, step: int) -> int:
-    return -(-extent // step)
+    partials: tuple[Partial | Subtotal, ...]
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,22 @@ class Slices(Schedule):
         object.__setattr__(self, "length", as_integer(self.length, "length", 1))
 
     def regions(self, m: int, n: int, k: int, cores: int) -> Iterable[Region]:
-        partials = tuple((range(start, min(start + self.length, k)),) for start in range(0, max(k, 1), self.length))
-        return (Region(slice(0, m), slice(0, n), partials),)
+        return (Region(slice(0, m), slice(0, n), self._slices(k)),)
+
+    def _slices(self, k: int) -> tuple[Partial, ...]:
+        return tuple((range(each.start, each.stop),) for each in blocks(k, self.length)) or ((range(0),),)
+
+
+@dataclass(frozen=True)
+class SlicesOverCores(Slices):
+    """Each core adds up a consecutive run of the slices, and the cores' totals are added in ascending order."""
+
+    length: int = 384
+
+    def regions(self, m: int, n: int, k: int, cores: int) -> Iterable[Region]:
+        slices = self._slices(k)
+        totals = tuple(Subtotal(slices[first:stop]) for first, stop in _shares(len(slices), min(len(slices), cores)))
+        return (Region(slice(0, m), slice(0, n), totals),)
 
 
 @dataclass(frozen=True)
@@ -96,19 +114,15 @@ class Tiled(Schedule):
         return replace(self, first_task=self.first_task + self.tasks(m, n))
 
     def regions(self, m: int, n: int, k: int, cores: int) -> Iterable[Region]:
-        height, width, depth = self.tile
-        if k <= depth or not m * n:
+        height, width, k_block = self.tile
+        if k <= k_block or not m * n:
             return Plain().regions(m, n, k, cores)
         down, across = ceil_div(m, height), ceil_div(n, width)
         grid = [
             [self._partials(self._task(i, j, down, across), down * across, k, cores) for j in range(across)]
             for i in range(down)
         ]
-        return [
-            Region(rows, columns, partials)
-            for rows, strip in _runs(grid, height, m)
-            for columns, partials in _runs(strip, width, n)
-        ]
+        return tile_regions(grid, height, width, m, n)
 
     def _partials(self, task: int, tasks: int, k: int, cores: int) -> tuple[Partial, ...]:
         raise NotImplementedError
@@ -182,6 +196,22 @@ class StreamK(Tiled):
         return tuple(self._rotated(first, stop, core, k) for core, (first, stop) in enumerate(spans) if first < stop)
 
 
+def k_ranges(partials: Iterable[Partial | Subtotal]) -> Iterator[range]:
+    for partial in partials:
+        yield from k_ranges(partial.partials) if isinstance(partial, Subtotal) else partial
+
+
+def tile_regions(
+    grid: Sequence[Sequence[tuple[Partial | Subtotal, ...]]], height: int, width: int, m: int, n: int
+) -> list[Region]:
+    """From the partials of each tile of an [m, n] output. Neighbours that are alike become one region."""
+    return [
+        Region(rows, columns, partials)
+        for rows, strip in _runs(grid, height, m)
+        for columns, partials in _runs(strip, width, n)
+    ]
+
+
 def _shares(total: int, parts: int) -> Iterator[tuple[int, int]]:
     """The bounds of `parts` near-equal shares, the larger ones first."""
     return pairwise(i * (total // parts) + min(i, total % parts) for i in range(parts + 1))
@@ -195,7 +225,7 @@ def _split_factor(tasks: int, k: int, cores: int) -> int:
     return max(factor, 4 if k > 32768 else 2 if k > 8192 else 1)
 
 
-def _runs(items: list[T], step: int, extent: int) -> Iterator[tuple[slice, T]]:
+def _runs(items: Sequence[T], step: int, extent: int) -> Iterator[tuple[slice, T]]:
     """Each run of equal items, with the slice of the axis that it covers at `step` elements an item."""
     start = 0
     for item, run in groupby(items):

@@ -7,6 +7,7 @@ Each group of four weights along K is two values and two indices, each index 0 t
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,24 +16,23 @@ import numpy as np
 from cubesim.errors import as_integer, invalid
 from cubesim.formats.arguments import as_axis, as_bytes
 from cubesim.formats.arrays import allocate, as_array, format_of, tensors_in_tensors_out
+from cubesim.formats.blocks import ceil_div, chunks
 from cubesim.formats.catalog import INT8, UINT8, UINT16, UINT32, Format
-from cubesim.formats.nibbles import pack_nibbles, unpack_nibbles
+from cubesim.formats.nibbles import pack_nibbles
 from cubesim.hardware.layouts import from_layout, layout_shape, to_layout
-from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.elementwise import elementwise
-from cubesim.jit.flow import Variable, loop
-from cubesim.jit.memory import Pointer
-from cubesim.jit.target import target
-from cubesim.jit.threads import for_each
-from cubesim.jit.values import I32, U8, U16, U32, U64, Value, constant, maximum, minimum, where
+from cubesim.jit.loops import numba_kernel, pointer
+from cubesim.jit.spin_pool import spread
+from cubesim.jit.threads import thread_count
+from cubesim.jit.values import I32, U8, U16, U32, Value, maximum, minimum, where
 
 GROUP = 4
 _INDEX_SHIFTS = np.array([0, 2, 4, 6], np.uint8)
 _TILE_BYTES = 8  # of one row's indices in the tiled layout
 _CROWDED = 0x80  # beside a group's index nibble: it has more than two non-zeros
-_UNDEFINED = 2  # the fault of index 3; fault 1 is a dense weight that leaves int8
-_MOST_LANES = 16
-_PIECE_GROUPS = 1 << 19
+_OVERFLOW, _UNDEFINED = 1, 2  # faults of a group: a dense weight that leaves int8, and index 3
+_FIRST, _SECOND, _BOTH = 0x00FF, 0xFF00, 0xFFFF  # masks for a group's pair of values
+_PIECE_GROUPS = 1 << 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +53,8 @@ class SparseWeights:
                 f"index must have shape {_index_shape(self.values)} for values of shape {self.values.shape}, got "
                 f"{self.index.shape}; use pack_index for unpacked indices and SparseWeights.from_nz for tiled ones"
             )
-        self.terms()  # refuses index 3
+        for _ in self.decoded():  # it refuses index 3
+            pass
 
     @classmethod
     def from_nz(cls, values: Any, index_nz: Any) -> SparseWeights:
@@ -84,20 +85,26 @@ class SparseWeights:
 
         It is int8, unless both indices of some group pick one element and their values' sum needs int16.
         """
-        first, *others = self.terms()
-        return np.add(first, others[0], dtype=np.int16) if others else first
+        dense = allocate(self.shape, INT8)
+        for rows, (first, *others) in self.decoded():
+            if others and dense.dtype == np.int8:
+                dense = dense.astype(np.int16)
+            dense[rows] = np.add(first, others[0], dtype=np.int16) if others else first
+        return dense
 
-    def terms(self) -> tuple[np.ndarray, ...]:
-        """As few [n, k] int8 matrices as add up to `to_dense()`: one, or else one for each value of a group."""
-        dense, fault = _decode(self.values, self.index, (0, 1))
-        if fault == _UNDEFINED:
-            row, slot = np.argwhere(unpack_index(self.index, self.values.shape[1]) == 3)[0]
-            start = GROUP * (slot // 2)
-            raise invalid(
-                f"index[{row}, {slot // len(_INDEX_SHIFTS)}] holds a 3, for the weights at "
-                f"[{row}, {start}:{start + GROUP}]; the device defines only indices 0, 1 and 2"
-            )
-        return tuple(_decode(self.values, self.index, (pick,))[0] for pick in (0, 1)) if fault else (dense,)
+    def decoded(self) -> Iterator[tuple[slice, tuple[np.ndarray, ...]]]:
+        """Chunks of rows, each as int8 matrices that add up to it: one, or else one for each value of a group."""
+        for (rows,) in chunks(self.shape[:1], weight=self.shape[1]):
+            values, index = self.values[rows], self.index[rows]
+            dense, faults = _decode(values, index)
+            if faults & _UNDEFINED:
+                row, slot = np.argwhere(unpack_index(index, values.shape[1]) == 3)[0]
+                row, start = rows.start + row, GROUP * (slot // 2)
+                raise invalid(
+                    f"index[{row}, {slot // len(_INDEX_SHIFTS)}] holds a 3, for the weights at "
+                    f"[{row}, {start}:{start + GROUP}]; the device defines only indices 0, 1 and 2"
+                )
+            yield rows, tuple(_decode(values, index, kept)[0] for kept in (_FIRST, _SECOND)) if faults else (dense,)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("SparseWeights are compressed; use sparse_matmul, .values and .index_nz(), or .to_dense()")
@@ -166,44 +173,58 @@ def _int8_matrix(x: Any, name: str, column_multiple: int) -> np.ndarray:
 
 
 def _index_shape(values: np.ndarray) -> tuple[int, int]:
-    return values.shape[0], -(-values.shape[1] // len(_INDEX_SHIFTS))
+    return values.shape[0], ceil_div(values.shape[1], len(_INDEX_SHIFTS))
 
 
 def _words(x: np.ndarray, format: Format) -> np.ndarray:
     return np.ascontiguousarray(x).view(format.dtype)
 
 
-def _decode(values: np.ndarray, index: np.ndarray, picks: tuple[int, ...]) -> tuple[np.ndarray, int]:
-    """The dense matrix of the picked values of each group, and the worst fault in any group."""
-    pairs, (rows, groups) = _words(values, UINT16).ravel(), (len(values), values.shape[1] // 2)
-    index = pack_nibbles(unpack_nibbles(index, UINT8, groups).ravel()) if groups % 2 else index.ravel()
-    if spare := -len(pairs) % _MOST_LANES:
-        pairs, index = (np.concatenate([x, np.zeros(spare, x.dtype)]) for x in (pairs, index))
-    dense = allocate(pairs.shape, UINT32)
-    run, addresses, faults = _decoder(picks).run, [x.ctypes.data for x in (pairs, index, dense)], [0]
-    starts = range(0, len(pairs), _PIECE_GROUPS)
-    for_each(
-        len(starts), lambda i: faults.append(run(starts[i], min(starts[i] + starts.step, starts.stop), *addresses))
-    )
-    return dense[: rows * groups].view(np.int8).reshape(rows, GROUP * groups), max(faults)
+def _decode(values: np.ndarray, index: np.ndarray, kept: int = _BOTH) -> tuple[np.ndarray, int]:
+    """The dense matrix of the `kept` values of each group, and the faults met in any group."""
+    rows, groups = len(values), values.shape[1] // 2
+    dense, piece_rows = allocate((rows, GROUP * groups), INT8), max(_PIECE_GROUPS // max(groups, 1), 1)
+    faults = np.zeros(max(ceil_div(rows, piece_rows), 1), np.int64)
+    arrays = np.ascontiguousarray(values), np.ascontiguousarray(index), dense, faults
+    threads = thread_count() if len(faults) > 1 else 1
+    spread(_decode_rows, len(faults), threads, piece_rows, rows, groups, kept, *arrays)
+    return dense, int(np.bitwise_or.reduce(faults))
 
 
-@kernel
-def _decoder(picks: tuple[int, ...]) -> Body:
-    lanes = target().vector_bytes // GROUP
+@numba_kernel
+def _decode_rows(
+    piece: int, _scratch: int, piece_rows: int, rows: int, groups: int, kept: int, values: int, index: int, dense: int,
+    faults: int,
+) -> None:  # fmt: skip
+    """By words: an index byte places four values, which make eight weights."""
+    found = 0
+    for row in range(piece * piece_rows, min((piece + 1) * piece_rows, rows)):
+        row_values, row_dense = values + 2 * groups * row, dense + GROUP * groups * row
+        nibbles = pointer(index + ceil_div(groups, 2) * row, np.uint8)
+        for i in range(groups // 2):
+            four = np.int64(pointer(row_values, np.uint32)[i])
+            low, high = four & kept, four >> 16 & kept
+            pointer(row_dense, np.int64)[i] = _weights(low, nibbles[i] & 15) | _weights(high, nibbles[i] >> 4) << 32
+            found |= _faults(low, nibbles[i] & 15) | _faults(high, nibbles[i] >> 4)
+        if groups % 2:
+            pair, nibble = pointer(row_values, np.uint16)[groups - 1] & kept, nibbles[groups // 2] & 15
+            pointer(row_dense, np.uint32)[groups - 1] = _weights(pair, nibble)
+            found |= _faults(pair, nibble)
+    pointer(faults, np.int64)[piece] = found
 
-    def body(start: Value, stop: Value, pairs: Value, index: Value, dense: Value) -> Value:
-        worst = Variable(constant(0, I32, lanes))
-        for group in loop(start, stop, lanes):
-            pair = (Pointer(pairs, U16) + group).load(lanes).to(U32)
-            packed = (Pointer(index, U8) + (group >> 1)).load(lanes // 2).to(U64)
-            positions = _positions((packed | (packed << 28)).view(U32))
-            first, *others = (((pair >> (8 * i) & 255) << (8 * (positions[i] & 3))).view(U8) for i in picks)
-            (Pointer(dense, U32) + group).store(sum(others, first).view(U32))
-            worst.value = maximum(worst.value, _fault(pair, *positions))
-        return worst.value.max()
 
-    return body
+def _weights(pair: int, nibble: int) -> int:
+    """A group's four weights as the bytes of a word, from its two values and its two indices."""
+    first, second = nibble & 3, (nibble >> 2) + 1
+    word = ((pair & 255) << 8 * first) + ((pair >> 8) << 8 * second)
+    return word & 255 << 8 * first if first == second else word
+
+
+def _faults(pair: int, nibble: int) -> int:
+    first, second = nibble & 3, (nibble >> 2) + 1
+    total = (pair & 255) + (pair >> 8)
+    wraps = (total ^ pair) & (total ^ pair >> 8) & 128  # the sum's sign is that of neither value
+    return (_UNDEFINED if first == 3 or second == GROUP else 0) | (_OVERFLOW if first == second and wraps else 0)
 
 
 def _positions(nibble: Value) -> tuple[Value, Value]:
@@ -213,11 +234,6 @@ def _positions(nibble: Value) -> tuple[Value, Value]:
 
 def _byte(word: Value, position: Value | int) -> Value:
     return (word << (24 - 8 * position)).bits >> 24
-
-
-def _fault(pair: Value, first: Value, second: Value) -> Value:
-    overflows = (first == second) & ((_byte(pair, 0) + _byte(pair, 1) + 128).view(U32) > 255)
-    return where((first == 3) | (second == GROUP), _UNDEFINED, overflows.to(I32))
 
 
 def _keep_largest(group: Value) -> Value:
@@ -236,7 +252,8 @@ def _index_nibble(flag_crowded: bool, group: Value) -> Value:
     second = where(present[2] & (first < 2), 1, second)
     second = where(present[1] & present[0], 0, second)
     count = sum((each.to(I32) for each in present[1:]), present[0].to(I32))
-    return (first | second << 2 | (count > 2).to(I32) * (_CROWDED * flag_crowded)).to(U8)
+    nibble = first | second << 2
+    return (where(count > 2, nibble | _CROWDED, nibble) if flag_crowded else nibble).to(U8)
 
 
 def _value_pair(group: Value, nibble: Value) -> Value:

@@ -24,7 +24,7 @@ from cubesim.ops.conv.variants import IMAGE_AXES, input_gradient_routes, misread
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import HALVES, WIDE_FLOATS, Cube, get_cube_math_type, launched, narrowing, require_format
 from cubesim.ops.traits import Roles
-from cubesim.ops.vector.instructions import reduce_sum
+from cubesim.ops.vector.reductions import reduce_sum
 
 _WEIGHT_ORDER = Claim("K order of dw", "image, output position", Evidence.ASSUMED, "the 910B is not deterministic here")
 _BIAS_ORDER = Claim("order of dbias", "a binary tree in float32", Evidence.ASSUMED)

@@ -21,7 +21,7 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.conv.geometry import Attributes, Geometry, geometry
 from cubesim.ops.conv.precision import beyond_aclnn, check_formats, compute_format, order_claims, tie_rule
 from cubesim.ops.conv.variants import FORWARD_ROLES, forward_routes, misread_filter
-from cubesim.ops.matmul.mmad import Signature, signature
+from cubesim.ops.matmul.product import Signature, signature
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import HALVES, Cube, CubeMathType, as_start, get_cube_math_type, narrowing, promote
 

@@ -1,28 +1,39 @@
 """Grouped matmul: consecutive ranges of M, or of K, are products of their own."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cubesim.engine.dynamic_schedule import ScheduleLike, get_schedule
-from cubesim.engine.schedules import Schedule
+from cubesim.engine.schedules import Plain, Schedule, Slices
 from cubesim.errors import invalid
-from cubesim.formats.arrays import allocate, as_array, bits_of, check_size
-from cubesim.formats.catalog import FLOAT32, FLOAT64, INT32, Format
-from cubesim.formats.mx import MXArray
+from cubesim.formats.arrays import allocate, bits_of, format_of
+from cubesim.formats.blocks import ALL, blocks
+from cubesim.formats.catalog import FLOAT32, FLOAT64, INT4, INT8, INT32, Format
+from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.threads import for_each, thread_count
-from cubesim.ops.matmul.dense import matmul
-from cubesim.ops.matmul.mmad import PRODUCT_WITH_BIAS
-from cubesim.ops.matmul.mx import mx_matmul
-from cubesim.ops.matmul.routes import k_orders
-from cubesim.ops.plan import Call, Operator
+from cubesim.ops.matmul.dense import Options, prepare_matmul
+from cubesim.ops.matmul.groups import Groups
+from cubesim.ops.matmul.mx import dequantized, mx_matmul
+from cubesim.ops.matmul.product import PRODUCT_WITH_BIAS
+from cubesim.ops.matmul.variants import k_orders, other_math_types
+from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.precision import HALVES
+from cubesim.ops.products import Label, Product
+from cubesim.ops.quant.matmul import ROLES, quant_matmul, unquantized_matmul
+from cubesim.ops.quant.variants import other_kernels
+from cubesim.ops.traits import Arguments, Mistake
 
 # With this many groups for each thread, whole groups are shared out instead of the tiles of each.
 _GROUPS_PER_THREAD = 4
+_BYTES_AT_ONCE = 16 << 20  # of results on their way to the output, over all threads
+
+# A group's number, some of its rows and its schedule.
+Prepare = Callable[[int, slice, Schedule], Call]
 
 
 @Operator
@@ -32,6 +43,13 @@ def grouped_matmul(
     group_ends: Any,
     bias: Any = None,
     *,
+    counts: bool | None = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    b_offset: Any = None,
+    correction: Any = None,
+    group_size: int | None = None,
+    kernel: str = "stock",
     axis: str = "m",
     cube_math_type: int | str = 0,
     chip: ChipLike | None = None,
@@ -39,106 +57,152 @@ def grouped_matmul(
     schedule: ScheduleLike = None,
     count_empty_groups: bool = False,
 ) -> Call:
-    """One product for each group. `group_ends` is cumulative, and `bias` is [groups, n].
+    """One product for each group. `group_ends` is cumulative, or the groups' sizes with `counts=True`.
 
     Along "m", the group's rows of `a` [m, k] meet its own matrix of `b` [groups, k, n]; the result is [m, n], with
     zeros past the last group. Along "k", the group's range of K in `a` [m, k] and `b` [k, n] gives its own matrix of
-    the result [groups, m, n]. Dtypes are those of `matmul`, or of `mx_matmul` for MXArrays, whose chip is the 950.
+    the result [groups, m, n]. `bias` is [groups, n]. Dtypes are those of `matmul`, or of `mx_matmul` for MXArrays,
+    whose chip is the 950.
+
+    With scales, or integer weights that are narrower than `a`, each group is a `quant_matmul`. `b_scale`, `b_offset`
+    and `correction` then have a first axis of groups; `a_scale` is [m], or [groups, m] along "k".
 
     Each group is tiled from its own origin, and a schedule's task count runs on from group to group. An empty group of
     K adds its tasks to that count only with `count_empty_groups`.
     """
-    scaled = isinstance(a, MXArray) or isinstance(b, MXArray)
-    a, b = (x if isinstance(x, MXArray) else as_array(x, name) for x, name in ((a, "a"), (b, "b")))
-    if str(axis).lower() not in ("m", "k"):
-        raise invalid(f"axis must be 'm' or 'k', got {axis!r}")
-    along_m = axis.lower() == "m"
-    if (a.ndim, b.ndim) != (2, 2 + along_m):
-        wanted = "[groups, k, n]" if along_m else "[k, n]"
-        raise invalid(f"along {axis}, a must be [m, k] and b {wanted}, got shapes {a.shape} and {b.shape}")
-    (m, k), n = a.shape, b.shape[-1]
-    groups = _groups(group_ends, m if along_m else k, axis)
-    if along_m and len(groups) != b.shape[0]:
-        raise invalid(f"group_ends lists {len(groups)} groups, but b has {b.shape[0]} matrices")
-    if bias is not None and (bias := as_array(bias, "bias")).shape != (len(groups), n):
-        raise invalid(f"bias must be [groups, n] = {(len(groups), n)}, got shape {bias.shape}")
-    options = {"out_dtype": out_dtype} if out_dtype is not None else {}
-    options |= {"chip": ("950" if scaled else "910b") if chip is None else chip}
-    if not scaled:
-        options["cube_math_type"] = cube_math_type
+    scales = {"a_scale": a_scale, "b_scale": b_scale, "b_offset": b_offset, "correction": correction}
+    groups = Groups.parse(a, b, group_ends, counts, axis, bias, scales)
+    options = Options.parse(
+        cube_math_type, ("950" if groups.is_mx else "910b") if chip is None else chip, out_dtype, None
+    )
+    order = get_schedule(schedule)
+    if groups.is_mx:
+        if groups.scales:
+            raise invalid(f"MXArrays hold their own scales, so they take no {next(iter(groups.scales))}")
+        prepare = partial(_prepare_mx, groups, options)
+    elif groups.is_quantised:
+        if order != Plain():
+            raise invalid("a quantised grouped_matmul takes no schedule")
+        prepare = partial(
+            _prepare_quantised, groups, options, group_size, _kernel(groups, options.chip, kernel, group_size)
+        )
+    else:
+        prepare = partial(_prepare_plain, groups, options)
+    return _GroupedCall(groups, prepare, order, bool(count_empty_groups)).call()
 
-    def product(index: int, span: slice, order: Schedule) -> Call:
-        left, right = (a[span], b[index]) if along_m else (a[:, span], b[span])
-        start = None if bias is None else bias[index]
-        if scaled:
-            return mx_matmul.prepare(left, right, start, schedule=order, **options)
-        if start is None and left.shape[1] == 1:  # aclnnMatmul would leave the cube, which a grouped kernel never does
-            start = np.zeros(n, np.int32 if left.dtype.name.startswith("int") else np.float32)
-        return matmul.prepare(left, right, start, schedule=order, **options)
 
-    def schedules() -> Iterator[Schedule]:
-        order = get_schedule(schedule)
-        for span in groups:
+def _prepare_plain(groups: Groups, options: Options, index: int, rows: slice, order: Schedule) -> Call:
+    a, b, bias = groups.operands(index, rows)
+    if bias is None and a.shape[1] == 1:  # aclnnMatmul would leave the cube, which a grouped kernel never does
+        bias = np.zeros(b.shape[1], np.int32 if format_of(a, "a").is_integer else np.float32)
+    return prepare_matmul(a, b, bias, options._replace(schedule=order))
+
+
+def _prepare_mx(groups: Groups, options: Options, index: int, rows: slice, order: Schedule) -> Call:
+    return mx_matmul.prepare(*groups.operands(index, rows), chip=options.chip, out_dtype=options.output, schedule=order)
+
+
+def _prepare_quantised(
+    groups: Groups, options: Options, group_size: int | None, kernel: str, index: int, rows: slice, order: Schedule
+) -> Call:
+    settings = {"group_size": group_size, "kernel": kernel, "chip": options.chip, "out_dtype": options.output}
+    return quant_matmul.prepare(*groups.operands(index, rows), **groups.scales_of(index, rows), **settings)
+
+
+def _kernel(groups: Groups, chip: Chip, kernel: str, group_size: int | None) -> str:
+    """The kernel of `quant_matmul` that works as the stock grouped one does. All groups take the same."""
+    if kernel != "stock":
+        return kernel
+    (m, k), n, formats = groups.a.shape, groups.b.shape[-1], (format_of(groups.a, "a"), format_of(groups.b, "b"))
+    if formats == (INT8, INT4):
+        return "stock"
+    few_rows = groups.along_m and m <= 64 * len(groups.spans) and k <= 12288 and n >= 1024 and k % 128 == n % 128 == 0
+    weight_only = formats[0] in HALVES and formats[1] == INT8 and group_size is None
+    return "expanded" if chip.matmul.expands_activations and weight_only and few_rows else "catlass"
+
+
+@dataclass
+class _GroupedCall:
+    groups: Groups
+    prepare: Prepare
+    order: Schedule
+    count_empty_groups: bool
+
+    def call(self) -> Call:
+        groups = self.groups
+        typical = self.prepare(groups.sizes.index(max(groups.sizes)), ALL, self.order)
+        steps = typical.plan.operand_steps
+        steps = {name: each for name, each in steps.items() if name != "bias" or groups.bias is not None}
+        plan = replace(typical.plan, operator="grouped_matmul", shape=groups.shape, operand_steps=steps)
+        accumulator = INT32 if plan.format.is_integer else FLOAT32
+        return Call(
+            plan,
+            lambda: self._compute(plan.format, lambda call: call.run),
+            lambda: self._compute(FLOAT64, lambda call: call.reference),
+            typical.accumulators and (lambda: self._compute(accumulator, lambda call: call.accumulators)),
+            ROLES if groups.is_quantised else PRODUCT_WITH_BIAS,
+            partial(other_kernels, grouped_matmul) if groups.is_quantised else k_orders,
+            self._mistakes,
+            products=self._products,
+        )
+
+    def _schedules(self) -> Iterator[Schedule]:
+        order, (m, n) = self.order, self.groups.shape[-2:]
+        for size in self.groups.sizes:
             yield order
-            if span.start < span.stop or count_empty_groups:
-                order = order.after(span.stop - span.start if along_m else m, n)
+            if size or self.count_empty_groups:
+                order = order.after(size if self.groups.along_m else m, n)
 
-    if not along_m:
-        _check_depths(a, b, groups)
-    largest = max(range(len(groups)), key=lambda index: groups[index].stop - groups[index].start)
-    typical = product(largest, groups[largest], get_schedule(schedule)).plan
-    shape = (m, n) if along_m else (len(groups), m, n)
-    check_size(shape, "the output")
-    steps = {name: each for name, each in typical.operand_steps.items() if name != "bias" or bias is not None}
-    plan = replace(typical, operator="grouped_matmul", shape=shape, operand_steps=steps, notes=())
-
-    def compute(format: Format, part: Callable[[Call], Any]) -> np.ndarray:
-        out, orders = allocate(shape, format), list(schedules())
+    def _compute(self, format: Format, result: Callable[[Call], Any]) -> np.ndarray:
+        groups, orders = self.groups, list(self._schedules())
+        out = allocate(groups.shape, format)
+        in_parallel = sum(groups.sizes) >= _GROUPS_PER_THREAD * thread_count() * max(groups.sizes)
+        row_bytes = max(out.shape[-1], 1) * out.itemsize * (thread_count() if in_parallel else 1)
 
         def fill(index: int) -> None:
-            place = bits_of(out)[groups[index] if along_m else index]
-            if place.size:
-                place[...] = bits_of(part(product(index, groups[index], orders[index]))())
+            place = bits_of(out)[groups.place(index)]
+            # A tiled schedule depends on the group's whole shape.
+            height = _BYTES_AT_ONCE // row_bytes if isinstance(self.order, Plain | Slices) else len(place)
+            for rows in blocks(len(place), max(height, 1)) if place.size else ():
+                place[rows] = bits_of(result(self.prepare(index, rows, orders[index]))())
 
-        if along_m:
-            bits_of(out)[groups[-1].stop :] = 0
-        work = [span.stop - span.start for span in groups]
-        if sum(work) >= _GROUPS_PER_THREAD * thread_count() * max(work):
-            for_each(len(groups), fill)
+        if groups.along_m:
+            bits_of(out)[groups.spans[-1].stop :] = 0
+        if in_parallel:
+            for_each(len(orders), fill)
         else:
-            for index in range(len(groups)):
+            for index in range(len(orders)):
                 fill(index)
         return out
 
-    return Call(
-        plan,
-        lambda: compute(plan.format, lambda call: call.run),
-        lambda: compute(FLOAT64, lambda call: call.reference),
-        lambda: compute(INT32 if plan.format.is_integer else FLOAT32, lambda call: call.accumulators),
-        PRODUCT_WITH_BIAS,
-        k_orders,
-    )
+    def _products(self) -> Iterator[Product]:
+        for index in range(len(self.groups.spans)):
+            products: Any = self.prepare(index, ALL, Plain()).products
+            yield from (each.inside(self.groups.place(index), Label("expert", f"group {index}")) for each in products())
+
+    def _mistakes(self, plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+        if arguments["counts"]:
+            ends = np.maximum.accumulate(self.groups.sizes)
+            explanation = "The group list holds counts, but was read as cumulative ends"
+            yield Mistake("wrong_expert", explanation, {"group_ends": ends, "counts": False})
+        else:
+            ends = np.minimum(np.cumsum([span.stop for span in self.groups.spans]), self.groups.extent)
+            explanation = "The group list holds cumulative ends, but was read as counts"
+            yield Mistake("wrong_expert", explanation, {"group_ends": ends, "counts": False})
+        yield from other_math_types(plan, arguments)
 
 
-def _groups(group_ends: Any, extent: int, axis: str) -> list[slice]:
-    ends = as_array(group_ends, "group_ends")
-    if ends.ndim != 1 or not ends.size or ends.dtype.kind not in "iu":
-        raise invalid(f"group_ends must be a list of one or more integers, got {ends.dtype} of shape {ends.shape}")
-    groups = [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
-    for index, span in enumerate(groups):
-        if not span.start <= span.stop <= extent:
-            raise invalid(
-                f"group_ends[{index}] is {span.stop}, but must be from {span.start} to {axis} = {extent}; "
-                "the ends are cumulative, as np.cumsum(sizes) gives"
-            )
-    return groups
+def _unquantized(
+    a: Any, b: Any, group_ends: Any, bias: Any = None, *, counts: bool | None = None, axis: str = "m", **options: Any
+) -> np.ndarray:
+    scales = {name: options.pop(name, None) for name in ROLES.scales}
+    groups = Groups.parse(dequantized(a), dequantized(b), group_ends, counts, axis, bias, scales)
+    out = np.zeros(groups.shape)
+    for index in range(len(groups.spans)):
+        out[groups.place(index)] = unquantized_matmul(
+            *groups.operands(index, ALL), **groups.scales_of(index, ALL), **options
+        )
+    return out
 
 
-def _check_depths(a: Any, b: Any, groups: list[slice]) -> None:
-    """What no single group's product would notice."""
-    if a.shape[1] != b.shape[0]:
-        raise invalid(f"a has K = {a.shape[1]} but b has K = {b.shape[0]} (shapes {a.shape} and {b.shape})")
-    pair = max(2 * x.block_size if isinstance(x, MXArray) else 1 for x in (a, b))
-    for index, span in enumerate(groups):
-        if span.start % pair and span.start < span.stop:
-            raise invalid(f"group {index} starts at K = {span.start}, but MX groups start at multiples of {pair}")
+grouped_matmul.unquantized = _unquantized

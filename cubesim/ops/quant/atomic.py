@@ -24,7 +24,7 @@ from cubesim.ops.precision import launched
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import (
     WORKING_FORMATS,
-    in_float64,
+    elementwise_reference,
     operand_steps,
     vector_chip,
 )
@@ -66,7 +66,7 @@ def atomic_add(memory: Any, *addends: Any, chip: ChipLike = "910b") -> Call:
         return total
 
     def reference() -> np.ndarray:
-        return in_float64(lambda first, *rest: reduce(np.add, rest, first.copy()), memory, *parts)
+        return elementwise_reference(lambda *terms: reduce(np.add, terms), memory, *parts)
 
     roles = Roles(summands=("memory", "addends"), determined=format.is_integer or len(parts) < 2)
     return Call(plan, run, reference, None, roles, _other_arrivals, _miscounted_addends)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,11 @@ from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import launched
-from cubesim.ops.quant.atomic import atomic_add as atomic_add
-from cubesim.ops.quant.param import SCALE_FORMAT, are_signed, as_words, pack_quant_param, unpack
+from cubesim.ops.quant.param import SHORT_SCALE_STEPS, are_signed, as_words, pack_quant_param, unpack
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import (
     as_number,
-    in_float64,
+    elementwise_reference,
     operand_steps,
     vector_chip,
 )
@@ -134,7 +134,7 @@ def fixpipe(
     relu = bool(relu or slope)
     steps = {"acc": operand_steps(acc, "acc", source)}
     if scale is not None:
-        steps["scale"] = (Conversion(FLOAT32), Conversion(SCALE_FORMAT, Rounding.TRUNCATE))
+        steps["scale"] = SHORT_SCALE_STEPS
     casts = () if format.is_integer or format == FLOAT32 else (chip.cast(format, chosen.rounding),)
     claims = (*(_SCALE_CLAIMS if chosen.scaled else (_CAST,)), *([_LEAKY] if slope else []), chip.claim("saturate"))
     notes = (f"Fixpipe mode {'V' if words.size > 1 else ''}{chosen.name}",)
@@ -142,23 +142,20 @@ def fixpipe(
         "fixpipe", chip, acc.shape, format, steps, casts, roundings=int(chosen.scaled), claims=claims, notes=notes
     )
 
-    def run() -> np.ndarray:
+    def run(casts: tuple[Conversion, ...] = casts, format: Format = format) -> np.ndarray:
         accumulators = cast(acc, source) if steps["acc"] else acc
         return write_out(accumulators, stages, relu, casts, allocate_like(acc, format))
 
-    def reference(x: np.ndarray) -> np.ndarray:
-        if stages.shift is not None:
-            x = np.where(stages.shift, np.clip(x / 2.0 ** stages.shift.astype(int), *SHIFTED_RANGE), x)
-        if relu:
-            x = np.where(x <= 0, x * slope + 0, x)
-        x = x * _as_given(scale, stages.scale, 1)
-        if format in (INT8, UINT8):
-            x = np.clip(x + _as_given(offset, stages.offset, 0), format.min_value, format.max_value)
-        return x if clip is None else np.minimum(x, _as_limit(clip))
-
-    def unrounded() -> np.ndarray:
-        accumulators = cast(acc, source) if steps["acc"] else acc
-        return write_out(accumulators, stages, relu, (), allocate_like(acc, FLOAT32))
+    def reference() -> np.ndarray:
+        options = {
+            "scale": scale,
+            "offset": offset,
+            "param": param,
+            "relu": relu,
+            "negative_slope": slope,
+            "clip": clip,
+        }
+        return unrounded_fixpipe(acc, format, shifts=stages.shift is not None, **options)
 
     def rounded_once() -> np.ndarray:
         return convert(widen(acc) * stages.scale, *casts, to=format)
@@ -167,18 +164,56 @@ def fixpipe(
         if chosen.scaled and casts and not relu and clip is None and stages.shift is None:
             yield Route("the product not rounded to float32", run=rounded_once)
 
-    has_accumulators = bool(casts) and clip is None
-    accumulators = unrounded if has_accumulators else None
-    return Call(plan, run, lambda: in_float64(reference, acc), accumulators, _FIXPIPE_ROLES, routes, _fixpipe_mistakes)
+    accumulators = partial(run, (), FLOAT32) if casts and clip is None else None
+    return Call(plan, run, reference, accumulators, _FIXPIPE_ROLES, routes, _fixpipe_mistakes)
+
+
+def unrounded_fixpipe(
+    acc: Any,
+    out_dtype: Any = None,
+    *,
+    mode: str | None = None,
+    scale: Any = None,
+    offset: Any = None,
+    param: Any = None,
+    relu: bool = False,
+    negative_slope: Any = 0.0,
+    clip: float | None = None,
+    shifts: bool = False,
+    chip: ChipLike = "910b",
+) -> np.ndarray:
+    """Fixpipe's stages in float64, for accumulators of any dtype. Parameters that come unpacked are not rounded."""
+    words = None if param is None else as_words(param, "param")
+    stages = Stages(scale=scale, offset=offset) if words is None else unpack(words)
+    if out_dtype is None and mode is not None and str(mode).upper().removeprefix("V") in ("REQ8", "QF322B8_PRE"):
+        out_dtype = INT8 if words is None or are_signed(words).all() else UINT8
+    format = FLOAT32 if out_dtype is None else get_format(out_dtype, "out_dtype")
+
+    def formula(x: np.ndarray, shift: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        if shifts:
+            x = np.where(shift, np.clip(x / 2**shift, *SHIFTED_RANGE), x)
+        if relu or negative_slope:
+            x = np.where(x <= 0, x * negative_slope + 0, x)
+        x = x * scale
+        if format in (INT8, UINT8):
+            x = np.clip(x + offset, format.min_value, format.max_value)
+        return x if clip is None else np.minimum(x, _as_limit(clip))
+
+    defaults = ((stages.shift, 0.0), (stages.scale, 1.0), (stages.offset, 0.0))
+    parameters = [as_array(default if x is None else x, "a parameter") for x, default in defaults]
+    return elementwise_reference(formula, as_array(acc, "acc"), *parameters)
+
+
+fixpipe.unquantized = unrounded_fixpipe
 
 
 def _fixpipe_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
     if arguments["relu"] or arguments["negative_slope"]:
         yield Mistake("missing_activation", "The ReLU was not applied", {"relu": False, "negative_slope": 0.0})
     if arguments["offset"] is not None:
-        yield Mistake("wrong_offset", "The offset is missing", {"offset": np.zeros(())})
+        yield Mistake("wrong_zero_point", "The offset is missing", {"offset": np.zeros(())})
         negated = -widen(as_array(arguments["offset"], "offset"))
-        yield Mistake("wrong_offset", "The offset was subtracted instead of added", {"offset": negated})
+        yield Mistake("wrong_zero_point", "The offset was subtracted instead of added", {"offset": negated})
     if arguments["scale"] is not None and (scale := as_array(arguments["scale"], "scale")).size > 1:
         yield Mistake("misplaced_scale", "Every column took the first scale", {"scale": scale.flat[0]})
 
@@ -225,9 +260,3 @@ def _as_limit(clip: Any) -> np.ndarray:
     if np.isnan(limit):
         raise invalid("clip must not be NaN")
     return limit
-
-
-def _as_given(argument: Any, field: np.ndarray | None, default: int) -> Any:
-    """A parameter before it was packed if the caller gave it so, otherwise the word's field."""
-    value = field if argument is None else argument
-    return default if value is None else widen(as_array(value, "a parameter"))

@@ -13,6 +13,8 @@ from cubesim.formats.rounding import Conversion
 from cubesim.ops.vector.call import broadcast_shape
 
 SCALE_FORMAT = with_fraction_bits(FLOAT32, 10)
+# What becomes of a scale that is given as a number.
+SHORT_SCALE_STEPS = (Conversion(FLOAT32), Conversion(SCALE_FORMAT, Rounding.TRUNCATE))
 
 _SHIFT_AT, _SHIFT_ENABLE_AT, _OFFSET_AT, _SIGNED_AT = 32, 36, 37, 46
 _SHIFT_MASK, _OFFSET_MASK = 0xF, 0x1FF
@@ -63,6 +65,16 @@ def unpack(words: np.ndarray) -> Stages:
     offset = np.where(field > OFFSET_RANGE[1], field - (_OFFSET_MASK + 1), field)
     scale = np.asarray(words & SCALE_MASK).astype(np.uint32).view(np.float32)
     return Stages(shift if shift.any() else None, scale, offset=offset if offset.any() else None)
+
+
+def short_scales(scales: np.ndarray) -> np.ndarray:
+    """The float32 scales that Fixpipe multiplies by, from packed words or from numbers."""
+    if scales.dtype in (np.uint64, np.int64):
+        bits = np.asarray(bits_of(scales).astype(np.uint32) & np.uint32(SCALE_MASK))
+    else:
+        bits = np.asarray(bits_of(cast(scales, FLOAT32)) & np.uint32(SCALE_MASK))
+    _check_scales(bits, "scale")
+    return bits.view(np.float32)
 
 
 def are_signed(words: np.ndarray) -> np.ndarray:

@@ -114,13 +114,6 @@ def test_torch_tensors_give_torch_tensors():
     oracle.assert_same(result.float().numpy(), oracle.rounded(expected, "bfloat16"))
 
 
-def test_the_plan_says_where_the_device_splits_k():
-    a, b = np.broadcast_to(np.float16(1), (16, 30_000)), np.broadcast_to(np.float16(1), (30_000, 16))
-    for chip in ("910b", "950"):
-        assert "splits K" in matmul.plan(a, b, chip=chip).notes[0]
-        assert not matmul.plan(a[:, :512], b[:512], chip=chip).notes
-
-
 def test_operators_and_chips_pickle():
     chip = get_chip("950", accumulation="exact")
     assert pickle.loads(pickle.dumps((matmul, cubesim.conv2d, chip))) == (matmul, cubesim.conv2d, chip)

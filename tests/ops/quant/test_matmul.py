@@ -87,11 +87,11 @@ def test_weights_are_dequantised_in_the_activations_type(rng, format, dtype, siz
     m, k, n = size
     a, b, bias = rng.standard_normal((m, k)).astype(DTYPES[format]), integers(rng, (k, n), dtype), scales(rng, n)
     scale, offset = scales(rng, (2, -(-k // (group or k)), n))
-    unit, weights = Unit("910b", format), oracle.values(b)
+    unit, weights = Unit("910b", "float32" if format == "bfloat16" else format), oracle.values(b)
     if with_offset:
         weights = each(unit.add, weights, oracle.rounded(spread(offset, group or k, 1, b.shape), format))
     weights = each(unit.mul, weights, oracle.rounded(spread(scale, group or k, 1, b.shape), format))
-    expected = oracle.matmul(a, weights, bias, group=16)
+    expected = oracle.matmul(a, oracle.rounded(weights, format), bias, group=16)
     call = quant_matmul.prepare(a, b, bias, b_scale=scale, b_offset=offset if with_offset else None, group_size=group)
     oracle.assert_same(call.run(), oracle.rounded(expected, format))
     oracle.assert_same(call.accumulators(), expected)
@@ -128,7 +128,7 @@ def test_batches_and_tiles_change_no_bit(kind, monkeypatch):
     options = {"scale_unit": kind} if kind in ("vector", "fixpipe") else {"group_size": 16, "block_size": 4}
     expected = [quant_matmul(a[i], b, bias, **options, **{name: x[i] for name, x in batched.items()}) for i in range(3)]
     oracle.assert_same(quant_matmul(a, b, bias, **options, **batched), expected)
-    monkeypatch.setattr("cubesim.formats.tiles.TILE_ELEMENTS", 60)
+    monkeypatch.setattr("cubesim.formats.blocks.CHUNK_ELEMENTS", 60)
     oracle.assert_same(quant_matmul(a, b, bias, **options, **batched), expected)
 
 
@@ -136,7 +136,7 @@ def test_a_batch_shares_its_weights(monkeypatch):
     rng = np.random.default_rng(0)
     a, b, bias = rng.standard_normal((3, 2, 5, 20)).astype(np.float16), integers(rng, (7, 20)).T, scales(rng, (5, 7))
     expected = [[quant_matmul(matrix, b, bias, b_scale=0.5) for matrix in row] for row in a]
-    monkeypatch.setattr("cubesim.formats.tiles.TILE_ELEMENTS", 1)
+    monkeypatch.setattr("cubesim.formats.blocks.CHUNK_ELEMENTS", 1)
     oracle.assert_same(quant_matmul(a, b, bias, b_scale=0.5), expected)
 
 

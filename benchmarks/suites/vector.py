@@ -1,13 +1,15 @@
-"""Lerp, the vector unit, Fixpipe, quantised matmul and attention."""
+"""Lerp, the vector unit and its stock operators, Fixpipe and quantised matmul."""
 
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 import cubesim
 from benchmarks.harness import Row, race
+from cubesim import vector
 
 ELEMENTS = 1 << 24
 
@@ -16,7 +18,9 @@ def rows() -> Iterator[Row]:
     torch.manual_seed(0)
     yield from _elementwise()
     yield from _quantised()
-    yield from _attention()
+    yield from _row_operators(4096, 4096, 2)
+    yield from _row_operators(1, 4096, None)
+    yield from _small_calls()
 
 
 def _elementwise() -> Iterator[Row]:
@@ -27,7 +31,7 @@ def _elementwise() -> Iterator[Row]:
             ours, theirs = partial(cubesim.lerp, *ends, w), partial(torch.lerp, *ends, w)
             yield race(f"`lerp` {name}, {kind} weight, 16M", ours, "`torch.lerp`", theirs, 1.5)
     for name, peer in (("exp", torch.exp), ("gelu", partial(functional.gelu, approximate="tanh"))):
-        ours = partial(getattr(cubesim.vector, name), start)
+        ours = partial(getattr(vector, name), start)
         yield race(f"`vector.{name}` fp32, 16M", ours, f"torch float32 {name}", partial(peer, start), None)
 
 
@@ -69,22 +73,38 @@ def _quantised() -> Iterator[Row]:
     )
 
 
-def _attention() -> Iterator[Row]:
-    q, k, v = torch.randn(3, 1, 4, 2048, 128).half()
-    for causal in (False, True):
-        yield race(
-            f"`attention` fp16{', causal' * causal}, 4 heads, 2048x128",
-            partial(cubesim.attention, q, k, v, causal=causal),
-            "torch float64 attention",
-            partial(functional.scaled_dot_product_attention, q.double(), k.double(), v.double(), is_causal=causal),
-            None,
-        )
-    queries, cache = torch.randn(4, 128, 576).half(), torch.randn(64, 128, 576).half()
-    parts = (*queries.split(512, -1), *cache.split(512, -1))
+def _row_operators(count: int, length: int, target: float | None) -> Iterator[Row]:
+    x, (gamma, beta) = torch.randn(count, length).bfloat16(), torch.randn(2, length).bfloat16()
+    heads = x.view(count, -1, 128)
+    cos, sin = torch.randn(2, count, 1, 128).bfloat16()
 
-    def latent_in_torch() -> torch.Tensor:
-        keys = cache.double().reshape(4, 2048, 576)
-        return (queries.double() @ keys.mT / 24).softmax(-1) @ keys[..., :512]
+    def swiglu() -> torch.Tensor:
+        a, b = x.float().chunk(2, -1)
+        return (functional.silu(a) * b).bfloat16()
 
-    ours = partial(cubesim.mla, *parts, torch.arange(64).reshape(4, 16), 2048)
-    yield race("`mla` fp16, 4 sequences of 2048, 128 heads", ours, "torch float64 attention", latent_in_torch, None)
+    def rotary() -> torch.Tensor:
+        a, b = (wide := heads.float()).chunk(2, -1)
+        return (wide * cos.float() + torch.cat([-b, a], -1) * sin.float()).bfloat16()
+
+    def dynamic_quant() -> tuple[torch.Tensor, torch.Tensor]:
+        scales = (wide := x.float()).abs().amax(-1, keepdim=True) / 127
+        return (wide / scales).round_().to(torch.int8), scales
+
+    peers = {
+        partial(vector.rms_norm, x, gamma): lambda: functional.rms_norm(x.float(), [length], gamma.float()).bfloat16(),
+        partial(vector.layer_norm, x, gamma, beta): lambda: functional.layer_norm(
+            x.float(), [length], gamma.float(), beta.float()
+        ).bfloat16(),
+        partial(vector.softmax, x): lambda: x.float().softmax(-1).bfloat16(),
+        partial(vector.swiglu, x): swiglu,
+        partial(vector.rotary, heads, cos, sin): rotary,
+        partial(cubesim.dynamic_quant, x): dynamic_quant,
+    }
+    for ours, theirs in peers.items():
+        yield race(f"`{ours.func.__name__}` bf16, {count}x{length}", ours, "torch float32 with casts", theirs, target)
+
+
+def _small_calls() -> Iterator[Row]:
+    x, square = np.ones((16, 64), np.float32), np.ones((16, 16), np.float16)
+    for ours in (partial(vector.mul, x, x), partial(vector.reduce_sum, x), partial(cubesim.cast, x, "fp16")):
+        yield race(f"`{ours.func.__name__}`, 16x64", ours, "`matmul` 16³", partial(cubesim.matmul, square, square), 1)

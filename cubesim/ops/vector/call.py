@@ -6,15 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubesim.engine.vector_math import VectorUnit, on_codes
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array, format_of, is_tensor
 from cubesim.formats.blocks import chunks, part
 from cubesim.formats.catalog import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, Format, get_format
-from cubesim.formats.convert import allocate_like, widen
+from cubesim.formats.convert import allocate_like, convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
+from cubesim.jit.elementwise import prepare
+from cubesim.jit.values import Value
+from cubesim.ops.plan import Plan
 
 WORKING_FORMATS = (FLOAT16, BFLOAT16, FLOAT32)
 REFERENCE_ELEMENTS = 1 << 16  # in a chunk, so that a formula's float64 temporaries stay in the cache
@@ -56,6 +60,39 @@ def allocate_for(shape: tuple[int, ...], format: Format, operands: Iterable[np.n
     return allocate(shape, format)
 
 
+class ElementwiseKernel:
+    """A formula on inputs of fixed shapes and dtypes. A plan keeps one, so that a repeated small call costs little."""
+
+    def __init__(
+        self, formula: Callable[..., Value], settings: tuple[Any, ...], shape: tuple[int, ...], format: Format
+    ):
+        self.formula, self.settings, self.shape, self.format = formula, settings, shape, format
+        self._latest: tuple[Any, Any] = None, None  # the inputs' strides, and the kernel for them
+
+    @classmethod
+    def of(
+        cls, operation: Callable[..., Value], unit: VectorUnit, dtypes: Iterable[np.dtype], plan: Plan
+    ) -> "ElementwiseKernel":
+        """For an operation of the vector unit that gives the plan's output."""
+        formats = (plan.format, *map(get_format, dtypes))
+        return cls(on_codes, (operation, unit, plan.output_steps, formats), plan.shape, plan.format)
+
+    def run(self, *inputs: np.ndarray) -> np.ndarray:
+        strides = [x.strides for x in inputs]
+        known_strides, kernel = self._latest
+        if strides == known_strides:
+            out = allocate(self.shape, self.format)
+        else:
+            out = allocate_for(self.shape, self.format, inputs)
+            kernel = prepare(
+                self.formula, self.settings, tuple([(x.shape, x.strides, x.itemsize) for x in (out, *inputs)])
+            )
+            if out.flags.c_contiguous:
+                self._latest = strides, kernel
+        kernel(out, *inputs)
+        return out
+
+
 def as_output(out: Any, name: str = "out") -> np.ndarray:
     """The caller's own memory, checked to be safe to write results into."""
     if not isinstance(out, np.ndarray) and not is_tensor(out):
@@ -79,6 +116,12 @@ def operand_steps(x: Any, name: str, format: Format = FLOAT32) -> tuple[Conversi
 
 def output_format(out_dtype: Any) -> Format | None:
     return None if out_dtype is None else get_format(out_dtype, "out_dtype")
+
+
+@lru_cache(maxsize=1024)
+def rounded_number(bits: bytes, *formats: Format) -> np.ndarray:
+    """The float64 with these bits (which tell -0 from 0), rounded to each format in turn, as a shared float32."""
+    return convert(np.frombuffer(bits).reshape(()), *map(Conversion, formats), to=FLOAT32)
 
 
 def float_format(dtype: Any, default: Format) -> Format:
@@ -128,3 +171,8 @@ def in_float64(formula: Callable[..., Any], *operands: np.ndarray) -> np.ndarray
     """Any NumPy formula on whole widened operands."""
     with np.errstate(all="ignore"):
         return np.asarray(formula(*map(widen, operands)))
+
+
+def rounded_to(format: Format, x: np.ndarray) -> np.ndarray:
+    """A rounding within a float64 formula."""
+    return convert(np.asarray(x), Conversion(format), to=FLOAT64)

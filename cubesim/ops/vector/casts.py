@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from cubesim.errors import invalid
-from cubesim.formats import convert as casting
 from cubesim.formats.arrays import as_array, format_of
-from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, Rounding, get_format, get_rounding
-from cubesim.formats.convert import convert, widen
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, Rounding, get_format, get_rounding
+from cubesim.formats.convert import cast_formula, cast_settings, convert, widen
 from cubesim.formats.mx import BLOCK_SIZE, get_element_format, prepare_mx_quantize
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.hardware.parameters import get_hf32_rounding
 from cubesim.ops.plan import Call, Operator, Plan
-from cubesim.ops.traits import Arguments, Mistake, Roles
+from cubesim.ops.traits import Arguments, Mistake, Roles, nothing
+from cubesim.ops.vector.call import ElementwiseKernel
 
 _DETERMINED = Roles(determined=True)
 _OTHER_ROUNDINGS = {
@@ -43,21 +43,21 @@ def cast(
     where it has one. Integers saturate; with `saturate=False` they keep the low bits of finite values. NaN gives 0
     either way.
     """
-    x, format, chip = as_array(x, "x"), get_format(dtype), get_chip(chip)
-    mode = format.usual_rounding if rounding is None else get_rounding(rounding)
-    saturate = format.is_integer or chip.saturate if saturate is None else bool(saturate)
-    plan = _cast_plan(x.shape, x.dtype, format, mode, saturate, chip)
-    run = partial(casting.cast, x, format, rounding=mode, saturate=saturate)
-    return Call(plan, run, partial(_unrounded, x), roles=_DETERMINED, mistakes=_cast_mistakes)
+    x, saturate = as_array(x, "x"), None if saturate is None else bool(saturate)
+    mode = None if rounding is None else get_rounding(rounding)
+    plan, kernel = _plan_cast(x.shape, x.dtype, get_format(dtype), mode, saturate, get_chip(chip))
+    return Call(plan, partial(kernel.run, x), partial(_unrounded, x), None, _DETERMINED, nothing, _cast_mistakes)
 
 
 @lru_cache(maxsize=512)
-def _cast_plan(
-    shape: tuple[int, ...], source: np.dtype, format: Format, mode: Rounding, saturate: bool, chip: Chip
-) -> Plan:
-    casting.cast(np.empty(0, source), format, rounding=mode)  # for its refusals
-    steps = () if format.is_integer else (Conversion(format, mode, saturate and format.bits < 32),)
-    return Plan("cast", chip, shape, format, output_steps=steps)
+def _plan_cast(
+    shape: tuple[int, ...], dtype: np.dtype, format: Format, mode: Rounding | None, saturate: bool | None, chip: Chip
+) -> tuple[Plan, ElementwiseKernel]:
+    if saturate is None and chip.saturate:
+        saturate = True
+    settings = cast_settings(get_format(dtype, "the dtype of x"), format, mode, saturate)
+    plan = Plan("cast", chip, shape, format, output_steps=() if format.is_integer else (Conversion(*settings[1:]),))
+    return plan, ElementwiseKernel(cast_formula, settings, shape, format)
 
 
 @Operator
@@ -105,9 +105,12 @@ def mx_quantize(
     return Call(plan, run, partial(_unrounded, x), roles=_DETERMINED, mistakes=_mx_mistakes)
 
 
-def _unrounded(x: np.ndarray) -> np.ndarray:
-    wide = widen(x)
-    return wide.copy("K") if wide is x else wide
+def _unrounded(x: np.ndarray, *_: Any, **__: Any) -> np.ndarray:
+    return convert(x, to=FLOAT64)
+
+
+# Some of their options refuse float64 input.
+cast.unquantized = mx_quantize.unquantized = _unrounded
 
 
 def _other_roundings(modes: tuple[Rounding, ...], used: Rounding) -> Iterator[Mistake]:
@@ -130,7 +133,7 @@ def _cast_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
     for between in (FLOAT16, BFLOAT16):
         if between not in (format, format_of(x, "x")):
             explanation = f"The values were rounded to {between} on the way"
-            yield Mistake("output_precision", explanation, {"x": casting.cast(x, between)})
+            yield Mistake("output_precision", explanation, {"x": convert(x, Conversion(between))})
 
 
 def _hf32_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:

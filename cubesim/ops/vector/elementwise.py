@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
+from cubesim.engine.vector_math import vector_unit
 from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
 from cubesim.formats.convert import cast
@@ -19,14 +19,15 @@ from cubesim.ops.plan import Call, Plan
 from cubesim.ops.precision import narrowing
 from cubesim.ops.traits import Arguments, Mistakes, Roles, Route, Routes, nothing
 from cubesim.ops.vector.call import (
+    ElementwiseKernel,
     Operand,
-    allocate_for,
     as_number,
     broadcast_shape,
     elementwise_reference,
     float_format,
     operand_steps,
     output_format,
+    rounded_number,
     vector_claims,
     working_format,
 )
@@ -52,35 +53,25 @@ class Formula:
     mistakes: Mistakes = nothing
 
     def call(self, chip: ChipLike, out_dtype: Any, *operands: Any) -> Call:
-        given, signatures = [], []
+        given: list[np.ndarray] = []
+        signatures: list[Any] = []
         for name, x in zip(self.operands, operands, strict=True):
-            is_number = isinstance(x, int | float)
-            x = as_number(x, name) if is_number else as_array(x, name)
-            given.append(x)
-            signatures.append(None if is_number else (x.shape, x.dtype))
-        planned = _plan(self, tuple(signatures), get_chip(chip), output_format(out_dtype))
-        run, reference = partial(planned.run, given), partial(elementwise_reference, self.reference, *given)
-        return Call(planned.plan, run, reference, None, planned.roles, self.routes, self.mistakes)
-
-
-class _Planned(NamedTuple):
-    plan: Plan
-    roles: Roles
-    operation: Callable[..., Value]
-    unit: VectorUnit
-    # The positions of numbers and 64-bit integers. The kernel rounds other wide operands as it reads them.
-    cast_first: tuple[int, ...]
-
-    def run(self, operands: list[np.ndarray]) -> np.ndarray:
-        plan, inputs = self.plan, list(operands)
-        for i in self.cast_first:
-            inputs[i] = _as_working(inputs[i], self.unit.conversion.format)
-        out = allocate_for(plan.shape, plan.format, inputs)
-        return apply(self.operation, self.unit, inputs, out, plan.output_steps)
+            if type(x) is not np.ndarray and isinstance(x, int | float):
+                given.append(as_number(x, name))
+                signatures.append(None)
+            else:
+                given.append(x := as_array(x, name))
+                signatures.append((x.shape, x.dtype))
+        plan, roles, run = _plan(self, get_chip(chip), output_format(out_dtype), *signatures)
+        reference = partial(elementwise_reference, self.reference, *given)
+        return Call(plan, partial(run, *given), reference, None, roles, self.routes, self.mistakes)
 
 
 @lru_cache(maxsize=1024)
-def _plan(formula: Formula, signatures: tuple[Any, ...], chip: Chip, output: Format | None) -> _Planned:
+def _plan(
+    formula: Formula, chip: Chip, output: Format | None, *signatures: Any
+) -> tuple[Plan, Roles, Callable[..., np.ndarray]]:
+    """A signature is a shape and a dtype, or None for a Python number."""
     chip.require_cube()
     given = {name: _NUMBER if x is None else Operand(*x) for name, x in zip(formula.operands, signatures, strict=True)}
     common = working_format({name: x for name, x in given.items() if x is not _NUMBER and name != formula.selector})
@@ -96,19 +87,18 @@ def _plan(formula: Formula, signatures: tuple[Any, ...], chip: Chip, output: For
         roundings=formula.float32_steps or 1 + (formula.multiply_add and not chip.fused_multiply_add),
         claims=(*claims, *formula.claims(chip)),
     )
-    first = [i for i, x in enumerate(given.values()) if x is _NUMBER or x.dtype in (np.int64, np.uint64)]
-    return _Planned(
-        plan, replace(formula.roles, working=working), formula.operation, vector_unit(chip, working), tuple(first)
-    )
+    # The kernel rounds other wide operands as it reads them.
+    early = {i: x is _NUMBER for i, x in enumerate(given.values()) if x is _NUMBER or x.dtype in (np.int64, np.uint64)}
+    dtypes = [FLOAT32.dtype if i in early else x.dtype for i, x in enumerate(given.values())]
+    kernel = ElementwiseKernel.of(formula.operation, vector_unit(chip, working), dtypes, plan)
 
+    def cast_and_run(*operands: np.ndarray) -> np.ndarray:
+        inputs = list(operands)
+        for i, is_number in early.items():
+            inputs[i] = rounded_number(inputs[i].tobytes(), working) if is_number else cast(inputs[i], FLOAT32)
+        return kernel.run(*inputs)
 
-def _as_working(x: np.ndarray, working: Format) -> np.ndarray:
-    return cast(x, working) if x.ndim else _rounded_number(x.tobytes(), x.dtype, working)
-
-
-@lru_cache(maxsize=1024)
-def _rounded_number(bits: bytes, dtype: np.dtype, working: Format) -> np.ndarray:
-    return cast(np.frombuffer(bits, dtype).reshape(()), working)
+    return plan, replace(formula.roles, working=working), cast_and_run if early else kernel.run
 
 
 def other_multiply_add(plan: Plan, arguments: Arguments) -> tuple[Route, ...]:

@@ -11,7 +11,7 @@ from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.catalog import BFLOAT16, FLOAT32, FLOAT64, Format, get_format
 from cubesim.formats.codec import decode
-from cubesim.formats.convert import cast, convert, widen
+from cubesim.formats.convert import cast, convert
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
@@ -22,12 +22,16 @@ from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import Steps, launched
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import (
+    Operand,
     allocate_for,
     as_number,
     as_output,
     broadcast_shape,
     elementwise_reference,
     operand_steps,
+    output_format,
+    rounded_number,
+    rounded_to,
 )
 
 _MAX_STRIDED_RANK = 8
@@ -44,41 +48,41 @@ def lerp(start: Any, end: Any, weight: Any, *, chip: ChipLike = "910b", out: Any
     dtype too. A number is rounded to it, except on the 950, which keeps float32; with a number, the result may be cast
     on to any of those dtypes or float64. `out` may be strided, and may be one of the inputs.
     """
-    chip = get_chip(chip)
-    scalar = isinstance(weight, int | float | np.generic)
-    arrays = {"start": as_array(start, "start"), "end": as_array(end, "end")}
-    arrays["weight"] = as_number(weight, "weight") if scalar else as_array(weight, "weight")
+    is_number = isinstance(weight, int | float | np.generic)
+    start, end = as_array(start, "start"), as_array(end, "end")
+    weight = as_number(weight, "weight") if is_number else as_array(weight, "weight")
     target = None if out is None else as_output(out)
-    working = _working_format(arrays, scalar, chip)
-    format = _output_format(target, out_dtype, working, scalar, chip)
-    shape = broadcast_shape(arrays)
-    if target is not None and target.shape != shape:
-        raise invalid(f"out must have the operands' broadcast shape {shape}, got {target.shape}")
-    _check_rank([*arrays.values(), *([] if target is None else [target])])
+    plan = _plan(
+        Operand(start.shape, start.dtype),
+        Operand(end.shape, end.dtype),
+        None if is_number else Operand(weight.shape, weight.dtype),
+        None if target is None else Operand(target.shape, target.dtype),
+        output_format(out_dtype),
+        get_chip(chip),
+    )
+    if len(plan.shape) > _MAX_STRIDED_RANK:
+        _check_contiguous(start, end, weight, target)
 
-    steps = {name: operand_steps(x, name, working) for name, x in arrays.items()}
-    if scalar:
-        steps["weight"] = _scalar_steps(working, chip)
-    casts = tuple([Conversion(each) for each in dict.fromkeys((working, format)) if each.bits < 32])
-    roundings = 3 if chip.fused_multiply_add else 4
-    plan = Plan("lerp", chip, shape, format, steps, casts, roundings=roundings, claims=_claims(chip, scalar))
-
-    def compute(format: Format, casts: Steps, into: np.ndarray | None = None) -> np.ndarray:
-        inputs = [x.copy() if into is not None and _overlaps(x, into) else x for x in arrays.values()]
-        if scalar:
-            inputs[-1] = convert(inputs[-1], *steps["weight"], to=FLOAT32)
-        into = allocate_for(shape, format, inputs) if into is None else into
-        return apply(_lerp, vector_unit(chip), inputs, into, casts)
+    def compute(format: Format, steps: Steps, into: np.ndarray | None = None) -> np.ndarray:
+        inputs = [start, end, weight]
+        if is_number:
+            inputs[2] = rounded_number(weight.tobytes(), *[step.format for step in plan.operand_steps["weight"]])
+        if into is None:
+            into = allocate_for(plan.shape, format, inputs)
+        else:
+            inputs = [x.copy() if _overlaps(x, into) else x for x in inputs]
+        return apply(_lerp, vector_unit(plan.chip), inputs, into, steps)
 
     def run() -> Any:
-        result = compute(format, casts, target)
+        result = compute(plan.format, plan.output_steps, target)
         return result if out is None else out
 
     def reference() -> np.ndarray:
-        inputs, formats = list(arrays.values()), tuple([format_of(x, name) for name, x in arrays.items()])
-        return elementwise(_reference, (formats,), inputs, allocate_for(shape, FLOAT64, inputs))
+        inputs = [start, end, weight]
+        formats = tuple([get_format(x.dtype) for x in inputs])
+        return elementwise(_reference, (formats,), inputs, allocate_for(plan.shape, FLOAT64, inputs))
 
-    return Call(plan, run, reference, lambda: compute(FLOAT32, ()), _ROLES, _routes, _mistakes)
+    return Call(plan, run, reference, partial(compute, FLOAT32, ()), _ROLES, _routes, _mistakes)
 
 
 def _lerp(unit: VectorUnit, start: Value, end: Value, weight: Value) -> Value:
@@ -99,8 +103,30 @@ def _overlaps(x: np.ndarray, out: np.ndarray) -> bool:
     return np.may_share_memory(x, out) and x.__array_interface__ != out.__array_interface__
 
 
-def _working_format(arrays: dict[str, np.ndarray], scalar: bool, chip: Chip) -> Format:
-    formats = {name: launched(format_of(x, name)) for name, x in arrays.items() if not (scalar and name == "weight")}
+@lru_cache(maxsize=512)
+def _plan(
+    start: Operand, end: Operand, weight: Operand | None, out: Operand | None, output: Format | None, chip: Chip
+) -> Plan:
+    """`weight` is None for a number."""
+    arrays = {"start": start, "end": end} | ({"weight": weight} if weight else {})
+    working, shape = _working_format(arrays, chip), broadcast_shape(arrays)
+    format = _output_format(out, output, working, weight is None, chip)
+    if out and out.shape != shape:
+        raise invalid(f"out must have the operands' broadcast shape {shape}, got {out.shape}")
+
+    steps = {name: operand_steps(x, name, working) for name, x in arrays.items()}
+    claims = [_FORMULA, chip.claim("fused_multiply_add") if chip.fused_multiply_add else _UNFUSED]
+    if weight is None:
+        steps["weight"] = _number_steps(working, chip)
+        claims.append(chip.claim("lerp_rounds_scalar"))
+    # The result is rounded to the operands' type first, even on its way to a wider one.
+    casts = tuple([Conversion(each) for each in dict.fromkeys((working, format)) if each.bits < 32])
+    roundings = 3 if chip.fused_multiply_add else 4
+    return Plan("lerp", chip, shape, format, steps, casts, roundings=roundings, claims=tuple(claims))
+
+
+def _working_format(arrays: dict[str, Operand], chip: Chip) -> Format:
+    formats = {name: launched(format_of(x, name)) for name, x in arrays.items()}
     working = formats["start"]
     if working not in chip.vector.lerp_formats:
         raise invalid(f"start is {working}; lerp on {chip} takes {', '.join(map(str, chip.vector.lerp_formats))}")
@@ -110,36 +136,29 @@ def _working_format(arrays: dict[str, np.ndarray], scalar: bool, chip: Chip) -> 
     return working
 
 
-def _output_format(out: np.ndarray | None, out_dtype: Any, working: Format, scalar: bool, chip: Chip) -> Format:
-    format = working if out_dtype is None else get_format(out_dtype, "out_dtype")
-    if out is not None:
-        if out_dtype is not None and format != format_of(out, "out"):
-            raise invalid(f"out is {out.dtype}, but out_dtype is {format}")
-        format = format_of(out, "out")
-    allowed = (*chip.vector.lerp_formats, FLOAT64) if scalar else (working,)
+def _output_format(out: Operand | None, output: Format | None, working: Format, is_number: bool, chip: Chip) -> Format:
+    format = format_of(out, "out") if out else output or working
+    if out and output and format != output:
+        raise invalid(f"out is {out.dtype}, but out_dtype is {output}")
+    allowed = (*chip.vector.lerp_formats, FLOAT64) if is_number else (working,)
     if format not in allowed:
-        name, weight = "out_dtype" if out is None else "out", "a scalar" if scalar else "an array"
+        name, weight = "out" if out else "out_dtype", "a scalar" if is_number else "an array"
         raise invalid(f"{name} is {format}; with {weight} weight, lerp on {chip} gives {', '.join(map(str, allowed))}")
     return format
 
 
-def _check_rank(arrays: list[np.ndarray]) -> None:
-    rank = max([x.ndim for x in arrays])
-    if rank > _MAX_STRIDED_RANK and not all(x.flags.c_contiguous for x in arrays):
-        raise invalid(f"lerp takes at most {_MAX_STRIDED_RANK} axes unless every array is contiguous, got {rank}")
-
-
-def _scalar_steps(working: Format, chip: Chip) -> Steps:
+def _number_steps(working: Format, chip: Chip) -> Steps:
     if not chip.lerp_rounds_scalar:
         return (Conversion(FLOAT32),)
     # The host reaches bfloat16 through float32, but float16 directly.
     return (Conversion(FLOAT32), Conversion(BFLOAT16)) if working == BFLOAT16 else (Conversion(working),)
 
 
-@lru_cache(maxsize=64)
-def _claims(chip: Chip, scalar: bool) -> tuple[Claim, ...]:
-    multiply_add = chip.claim("fused_multiply_add") if chip.fused_multiply_add else _UNFUSED
-    return (_FORMULA, multiply_add, chip.claim("lerp_rounds_scalar")) if scalar else (_FORMULA, multiply_add)
+def _check_contiguous(*arrays: np.ndarray | None) -> None:
+    given = [x for x in arrays if x is not None]
+    if not all(x.flags.c_contiguous for x in given):
+        rank = max(x.ndim for x in given)
+        raise invalid(f"lerp takes at most {_MAX_STRIDED_RANK} axes unless every array is contiguous, got {rank}")
 
 
 def _routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
@@ -158,9 +177,7 @@ def _mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
 
 def _step_by_step(plan: Plan, arguments: Arguments, format: Format, switch: float) -> np.ndarray:
     """Lerp with every step rounded to `format`, going from `end` for weights of `switch` and above."""
-
-    def rounded(x: Any) -> np.ndarray:
-        return widen(cast(x, format))
+    rounded = partial(rounded_to, format)
 
     def formula(start: np.ndarray, end: np.ndarray, weight: np.ndarray) -> np.ndarray:
         difference = rounded(end - start)

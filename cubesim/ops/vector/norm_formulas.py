@@ -11,10 +11,10 @@ from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.plan import Plan
 from cubesim.ops.traits import Arguments, Mistake, Route
-from cubesim.ops.vector.call import working_format
+from cubesim.ops.vector.call import rounded_to, working_format
 from cubesim.ops.vector.instructions import reciprocal
 from cubesim.ops.vector.reductions import reduce_sum
-from cubesim.ops.vector.rowwise import RowKernel, other_orders, padded_lengths, rounded_to, shortened_lengths
+from cubesim.ops.vector.rowwise import RowKernel, other_orders, padded_lengths, shortened_lengths
 
 _USUAL_EPSILONS = (1e-5, 1e-6, 0.0, 1e-8, 1e-12, 1e-3)
 

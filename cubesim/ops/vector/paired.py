@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
+from cubesim.engine.vector_math import VectorUnit, vector_unit
 from cubesim.errors import invalid
 from cubesim.formats.arguments import as_axis, check_broadcasts_to
-from cubesim.formats.arrays import allocate, as_array
+from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import ALL
 from cubesim.formats.catalog import FLOAT32, Format
 from cubesim.formats.convert import cast
@@ -20,8 +20,15 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.activations import gelu_in_float64, sigmoid_in_float64, silu_in_float64
-from cubesim.ops.vector.call import Operand, elementwise_reference, output_format, working_format
-from cubesim.ops.vector.rowwise import float32_plan, rounded_to
+from cubesim.ops.vector.call import (
+    ElementwiseKernel,
+    Operand,
+    elementwise_reference,
+    output_format,
+    rounded_to,
+    working_format,
+)
+from cubesim.ops.vector.rowwise import float32_plan
 
 _SWIGLU_ROLES = Roles(approximate=2)
 _ROTARY_ROLES = Roles(scales=("cos", "sin"), summands=("x",))
@@ -34,12 +41,9 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
     """`silu(a) * b`, where a and b are the first and second half of `x` along `axis`, in float32 with one cast."""
     x = as_array(x, "x")
     axis = as_axis(axis, x.ndim)
-    plan, operation, unit = _plan_swiglu(x.shape, x.dtype, axis, get_chip(chip), output_format(out_dtype))
+    plan, kernel = _plan_swiglu(x.shape, x.dtype, axis, get_chip(chip), output_format(out_dtype))
     before, half = (ALL,) * axis, plan.shape[axis]
     a, b = x[(*before, slice(half))], x[(*before, slice(half, None))]
-
-    def run() -> np.ndarray:
-        return apply(operation, unit, (a, b), allocate(plan.shape, plan.format), plan.output_steps)
 
     def gated(gate: Callable[..., Any], a: np.ndarray = a, b: np.ndarray = b) -> np.ndarray:
         return elementwise_reference(lambda a, b: gate(a) * b, a, b)
@@ -63,13 +67,13 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
         for name, gate in {"GELU": gelu_in_float64, "sigmoid": sigmoid_in_float64}.items():
             yield Mistake("wrong_formula", f"The gate was {name}, not SiLU", run=partial(gated, gate))
 
-    return Call(plan, run, partial(gated, silu_in_float64), None, _SWIGLU_ROLES, routes, mistakes)
+    return Call(plan, partial(kernel.run, a, b), partial(gated, silu_in_float64), None, _SWIGLU_ROLES, routes, mistakes)
 
 
 @lru_cache(maxsize=512)
 def _plan_swiglu(
     shape: tuple[int, ...], dtype: np.dtype, axis: int, chip: Chip, output: Format | None
-) -> tuple[Plan, Callable[..., Any], VectorUnit]:
+) -> tuple[Plan, ElementwiseKernel]:
     if shape[axis] % 2:
         raise invalid(f"axis {axis} of x {shape} must have an even length, to be cut in halves")
     operands = {"x": Operand(shape, dtype)}
@@ -77,7 +81,8 @@ def _plan_swiglu(
     steps = Claim("swiglu", f"{'(1 / t) * a' if wide else 'a / t'} * b, with t = exp(-a) + 1", Evidence.SOURCE)
     plan = float32_plan("swiglu", chip, operands, output, roundings=4 + wide, claims=(steps,), approximate=True)
     plan = replace(plan, shape=(*shape[:axis], shape[axis] // 2, *shape[axis + 1 :]))
-    return plan, VectorUnit.swiglu_by_inverse if wide else VectorUnit.swiglu, vector_unit(chip)
+    operation = VectorUnit.swiglu_by_inverse if wide else VectorUnit.swiglu
+    return plan, ElementwiseKernel.of(operation, vector_unit(chip), (dtype, dtype), plan)
 
 
 @Operator
@@ -91,15 +96,14 @@ def rotary(x: Any, cos: Any, sin: Any, mode: str = "half", *, chip: ChipLike = "
     if mode not in tuple(_PAIRS):
         raise invalid(f"mode must be 'half' or 'interleave', got {mode!r}")
     signatures = (x.shape, x.dtype), (cos.shape, cos.dtype), (sin.shape, sin.dtype)
-    plan, unit = _plan_rotary(signatures, get_chip(chip), output_format(out_dtype))
     axis, signs = _PAIRS[mode]
-    pairs = _in_pairs(x, axis)
+    plan, kernel = _plan_rotary(signatures, axis, get_chip(chip), output_format(out_dtype))
+    pairs, cosines, sines = (each.reshape(_in_pairs(each.shape, axis)) for each in (x, cos, sin))
     partners = pairs[..., ::-1] if axis == -1 else pairs[..., ::-1, :]
-    operands = pairs, _in_pairs(cos, axis), partners, signs, _in_pairs(sin, axis)
+    operands = pairs, cosines, partners, signs, sines
 
     def run() -> np.ndarray:
-        out = allocate(pairs.shape, plan.format)
-        return apply(VectorUnit.rotate, unit, operands, out, plan.output_steps).reshape(plan.shape)
+        return kernel.run(*operands).reshape(plan.shape)
 
     def in_float64(product: Callable[..., Any] = np.multiply, first: int = -1, second: int = 1) -> np.ndarray:
         def formula(x: Any, cos: Any, partner: Any, sign: Any, sin: Any) -> Any:
@@ -132,7 +136,9 @@ def rotary(x: Any, cos: Any, sin: Any, mode: str = "half", *, chip: ChipLike = "
 
 
 @lru_cache(maxsize=512)
-def _plan_rotary(signatures: tuple[Any, ...], chip: Chip, output: Format | None) -> tuple[Plan, VectorUnit]:
+def _plan_rotary(
+    signatures: tuple[Any, ...], axis: int, chip: Chip, output: Format | None
+) -> tuple[Plan, ElementwiseKernel]:
     operands = {name: Operand(*each) for name, each in zip(("x", "cos", "sin"), signatures, strict=True)}
     shape = operands["x"].shape
     if not shape or shape[-1] % 2:
@@ -143,10 +149,13 @@ def _plan_rotary(signatures: tuple[Any, ...], chip: Chip, output: Format | None)
             raise invalid(f"{name} must have a value for each of x's {shape[-1]} columns, got shape {given}")
         check_broadcasts_to(given, name, shape)
     steps = Claim("rotary", "two products and a sum, in float32", Evidence.SOURCE)
-    return float32_plan("rotary", chip, operands, output, roundings=3, claims=(steps,)), vector_unit(chip)
+    plan = float32_plan("rotary", chip, operands, output, roundings=3, claims=(steps,))
+    x, cos, sin = (each.dtype for each in operands.values())
+    in_pairs = replace(plan, shape=_in_pairs(shape, axis))
+    return plan, ElementwiseKernel.of(VectorUnit.rotate, vector_unit(chip), (x, cos, x, FLOAT32.dtype, sin), in_pairs)
 
 
-def _in_pairs(x: np.ndarray, axis: int) -> np.ndarray:
-    """A view with the last axis split in two, of which `axis` has length 2."""
-    half = x.shape[-1] // 2
-    return x.reshape(*x.shape[:-1], *((half, 2) if axis == -1 else (2, half)))
+def _in_pairs(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """With the last axis split in two, of which `axis` has length 2."""
+    half = shape[-1] // 2
+    return (*shape[:-1], half, 2) if axis == -1 else (*shape[:-1], 2, half)

@@ -208,10 +208,6 @@ def shortened_lengths(length: int) -> list[int]:
     return sorted((each for each in kept if 0 < each < length), reverse=True)
 
 
-def rounded_to(format: Format, x: np.ndarray) -> np.ndarray:
-    return widen(cast(x, format))
-
-
 def _piece_length(length: int, limit: int) -> int | None:
     """Even pieces in multiples of 16, shortened until the last is empty or holds at least 16."""
     if length <= limit:

@@ -18,7 +18,7 @@ from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
-from cubesim.ops.vector.call import Operand, output_format, working_format
+from cubesim.ops.vector.call import Operand, output_format, rounded_to, working_format
 from cubesim.ops.vector.instructions import reciprocal
 from cubesim.ops.vector.reductions import reduce_sum
 from cubesim.ops.vector.rowwise import (
@@ -29,7 +29,6 @@ from cubesim.ops.vector.rowwise import (
     other_axis,
     other_orders,
     padded_lengths,
-    rounded_to,
     shortened_lengths,
 )
 

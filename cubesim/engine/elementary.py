@@ -1,30 +1,44 @@
 """exp, ln and erf inside a kernel, so close in float64 that one more rounding gives the correctly rounded float32.
 
-They use only float64 additions, multiplications and one division, so every host gives the same bits.
+They use only float64 arithmetic. exp fuses multiply-adds where the host can; for every float32 input, both forms
+round to the same bits.
 """
 
 import math
 from collections.abc import Sequence
 
-from cubesim.jit.values import F64, Value, maximum, minimum, where
+from cubesim.jit.target import target
+from cubesim.jit.values import F64, Value, fma, maximum, minimum, where
 
 # ln 2 in two parts. The first has 32 bits, so its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")
 _ROUNDS_TO_INTEGER = 1.5 * 2.0**52
 _EXP_LIMIT = 110.0  # beyond it, float32 has only 0 or Inf to offer
 _ERF_LIMIT = 4.0  # beyond it, erf rounds to 1 in float32
-_FRACTION_BITS, _BIAS = 52, 1023
+# A Chebyshev fit of (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2, the constant term first.
+_EXP_SERIES = (
+    0.5, 0.16666666666648292, 0.04166666666665136, 0.008333333353726484, 0.0013888888905879116,
+    0.0001984120873835699, 2.4801536393539694e-05, 2.7625112348132093e-06, 2.761380417063004e-07,
+)  # fmt: skip
+_FRACTION_BITS = 52
 _BITS_OF_ROOT_HALF = 0x3FE6A09E667F3BCD
 
 
 def exp(x: Value) -> Value:
     """e^x of float32 values, as float64."""
     wide = minimum(_EXP_LIMIT, maximum(-_EXP_LIMIT, x)).to(F64)
-    shifted = wide * (1 / (_LN2_HIGH + _LN2_LOW)) + _ROUNDS_TO_INTEGER
+    shifted = _mul_add(wide, 1 / (_LN2_HIGH + _LN2_LOW), _ROUNDS_TO_INTEGER)
     power = shifted - _ROUNDS_TO_INTEGER
-    rest = (wide - power * _LN2_HIGH) - power * _LN2_LOW
-    series = rest + rest * rest * _polynomial(rest, [1 / math.factorial(n) for n in range(2, 14)])
-    return (series + 1) * ((shifted.bits + _BIAS) << _FRACTION_BITS).view(F64)
+    rest = _mul_add(power, -_LN2_LOW, _mul_add(power, -_LN2_HIGH, wide))
+    square = rest * rest
+    series: Value | float = _EXP_SERIES[-1]
+    for low, high in zip(_EXP_SERIES[-3::-2], _EXP_SERIES[-2::-2], strict=True):
+        series = _mul_add(square, series, _mul_add(rest, high, low))
+    return (_mul_add(square, series, rest + 1).bits + (shifted.bits << _FRACTION_BITS)).view(F64)
+
+
+def _mul_add(a: Value, b: Value | float, c: Value | float) -> Value:
+    return fma(a, b, c) if target().has("fma") else a * b + c
 
 
 def ln(x: Value) -> Value:

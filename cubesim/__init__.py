@@ -13,14 +13,15 @@ from cubesim.hardware.chipfile import save_chip
 from cubesim.hardware.evidence import Evidence
 from cubesim.hardware.lookup import get_chip
 from cubesim.hardware.sparsity import SparseWeights, sparse_compress
+from cubesim.ops.attention.backward import attention_backward
 from cubesim.ops.attention.flash import attention
 from cubesim.ops.attention.mla import mla
 from cubesim.ops.compose import operator
 from cubesim.ops.conv.backward import conv_backward
 from cubesim.ops.conv.forward import conv1d, conv2d, conv3d
 from cubesim.ops.conv.transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
-from cubesim.ops.matmul.addmm import addmm
-from cubesim.ops.matmul.dense import matmul
+from cubesim.ops.matmul.addmm import addbmm, addmm, baddbmm
+from cubesim.ops.matmul.dense import linear, matmul
 from cubesim.ops.matmul.grouped import grouped_matmul
 from cubesim.ops.matmul.mmad import mmad
 from cubesim.ops.matmul.mx import mx_matmul
@@ -32,11 +33,13 @@ from cubesim.ops.quant.fixpipe import fixpipe
 from cubesim.ops.quant.matmul import quant_matmul
 from cubesim.ops.quant.param import pack_quant_param
 from cubesim.ops.vector.casts import cast, mx_quantize, to_hf32
+from cubesim.ops.vector.dynamic_quant import dynamic_quant
 from cubesim.ops.vector.lerp import lerp
+from cubesim.ops.vector.quantize import quantize
 from cubesim.version import __version__
 
 if TYPE_CHECKING:
-    from cubesim import aclnn, atk, catlass, testing, torch  # noqa: F401
+    from cubesim import aclnn, atk, catlass, testing, torch, triton  # noqa: F401
     from cubesim.analysis.compare.comparison import Verdict, compare
     from cubesim.analysis.diagnose import Cause, Diagnosis, diagnose
     from cubesim.analysis.predict.prediction import Report, predict
@@ -49,7 +52,7 @@ if TYPE_CHECKING:
     from cubesim.probe.kit import make_probes
 
 # These load on first use, so that a process that only computes starts quickly and needs no extra.
-_ADAPTERS = ("aclnn", "atk", "catlass", "testing", "torch")
+_ADAPTERS = ("aclnn", "atk", "catlass", "testing", "torch", "triton")
 _LAZY = {
     "analysis.compare.comparison": ("Verdict", "compare"),
     "analysis.diagnose": ("Cause", "Diagnosis", "diagnose"),
@@ -65,10 +68,13 @@ _LAZY = {
 
 __all__ = [  # noqa: RUF022
     "cast", "to_hf32", "hifloat8", "float4_e1m2", "mx_quantize", "MXArray", "sparse_compress", "SparseWeights",
+    "quantize", "dynamic_quant",
     "get_chip", "save_chip", "Chip", "Evidence", "Fused", "Aligned", "TwoStep", "Window", "Exact",
-    "mmad", "matmul", "addmm", "grouped_matmul", "mx_matmul", "sparse_matmul", "quant_matmul",
+    "mmad", "matmul", "linear", "addmm", "baddbmm", "addbmm",
+    "grouped_matmul", "mx_matmul", "sparse_matmul", "quant_matmul",
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "conv_backward",
-    "lerp", "attention", "mla", "fixpipe", "pack_quant_param", "atomic_add", "CubeMathType", "Plan", "operator",
+    "lerp", "attention", "attention_backward", "mla", "fixpipe", "pack_quant_param", "atomic_add",
+    "CubeMathType", "Plan", "operator",
     "predict", "survey", "Report", "compare", "Verdict", "diagnose", "Diagnosis", "Cause", "load", "save",
     "sweep", "load_sweep", "Case", "Uniform", "Normal", "Constant", "Acceptance", "Apply", "make_probes", "fit_probes",
     "layouts", "reference", "schedules", "vector", "CubeSimError", "Status", "__version__",

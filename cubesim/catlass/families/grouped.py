@@ -95,7 +95,9 @@ def grouped_gemm(
 
     def device(data: Data) -> np.ndarray:
         operands = data["a"], data["b"], data["ends"]
-        return grouped_matmul(*operands, axis=axis, chip=chip, schedule=order, count_empty_groups=skips_empty)
+        return grouped_matmul(
+            *operands, counts=False, axis=axis, chip=chip, schedule=order, count_empty_groups=skips_empty
+        )
 
     return Problem(
         draw,

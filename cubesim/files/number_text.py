@@ -16,6 +16,7 @@ from cubesim.formats.convert import cast
 MISSING = b"-"
 
 _CHUNK_BYTES = 1 << 19
+_EXACT_IN_FLOAT64 = 2**53
 _SEPARATOR = re.compile(rb"[\s,;\[\]]")
 _TO_SPACES = bytes.maketrans(b",;[]", b"    ")
 _WORD = re.compile(rb"[^\s,;\[\]]+")
@@ -40,6 +41,8 @@ class Numbers(NamedTuple):
         return self.text[self.start : self.stop].translate(_TO_SPACES)
 
     def size(self) -> int:
+        if self.stop - self.start <= _CHUNK_BYTES:
+            return len(self.spaced().split())
         return sum(len(chunk.spaced().split()) for chunk in self.chunks())
 
     def parse(self, dtype: np.dtype, size: int) -> np.ndarray:
@@ -70,12 +73,15 @@ def line_at(text: bytes, position: int) -> int:
 
 
 def _values(words: list[bytes], format: Format) -> np.ndarray:
-    if format.is_integer:
-        numbers = [_number(word, format) for word in words if word != MISSING]
-        return cast(np.array(numbers, (INT64 if format.signed else UINT64).dtype), format)
     if MISSING in words:
-        words = [b"nan" if word == MISSING else word for word in words]
-    return cast(np.fromiter(map(float, words), np.float64, len(words)), format, rounding="even")
+        words = [b"nan" if word == MISSING else word for word in words if word != MISSING or not format.is_integer]
+    values = np.fromiter(map(float, words), np.float64, len(words))
+    if not format.is_integer:
+        return cast(values, format, rounding="even")
+    fits = (values == np.rint(values)) & (values >= format.min_value) & (values <= format.max_value)
+    if fits.all() and (abs(values) < _EXACT_IN_FLOAT64).all():
+        return cast(values, format)
+    return cast(np.array([_number(word, format) for word in words], (INT64 if format.signed else UINT64).dtype), format)
 
 
 def _number(word: bytes, format: Format) -> float:

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
-from cubesim.aclnn.table import OPERATORS, OPTIONAL, OUTPUTS
-from cubesim.aclnn.tensors import Output
+from cubesim.aclnn.table import OPERATORS
+from cubesim.aclnn.tensors import MAY_BE_NONE, WRITTEN, Output
 from cubesim.errors import CubeSimError, Status, invalid
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.plan import Call, Operator, Plan
 
-__all__ = ["OPERATORS", "OPTIONAL", "OUTPUTS", "Executor", "Output", "aclGetRecentErrMsg", "parameters", "run"]
+__all__ = ["OPERATORS", "Executor", "Output", "aclGetRecentErrMsg", "optional", "outputs", "parameters", "run"]
 
 _recent = threading.local()
 
@@ -49,6 +49,22 @@ def parameters(name: str) -> tuple[str, ...]:
     return tuple(inspect.signature(OPERATORS[_known(name)]).parameters)[1:]
 
 
+def outputs(name: str) -> tuple[str, ...]:
+    """The arguments that the operator writes, in the order in which `run` returns them."""
+    return _marked(_known(name), WRITTEN)
+
+
+def optional(name: str) -> tuple[str, ...]:
+    """The arguments that may be None, at least in some calls."""
+    return _marked(_known(name), MAY_BE_NONE)
+
+
+@cache
+def _marked(name: str, mark: str) -> tuple[str, ...]:
+    found = inspect.signature(OPERATORS[name]).parameters.values()
+    return tuple(each.name for each in found if mark in getattr(each.annotation, "__metadata__", ()))
+
+
 @Operator
 def run(name: str, /, *arguments: Any, chip: ChipLike | None = None) -> Call:
     """Both calls of the operator with this name. Returns its outputs; an `Output()` in place of one is allocated."""
@@ -57,7 +73,7 @@ def run(name: str, /, *arguments: Any, chip: ChipLike | None = None) -> Call:
     if len(arguments) != len(names):
         raise invalid(f"aclnn{name} takes {len(names)} arguments ({', '.join(names)}), got {len(arguments)}")
     for parameter, argument in zip(names, arguments, strict=True):
-        if argument is None and parameter not in OPTIONAL:
+        if argument is None and parameter not in optional(name):
             raise CubeSimError(f"{parameter} is required, got None", Status.PARAM_NULLPTR)
     usual = "950" if "Mx" in name else "910b"
     return OPERATORS[name](get_chip(usual if chip is None else chip), *arguments)
@@ -82,9 +98,11 @@ def _refused(error: CubeSimError) -> Status:
 def _two_calls(name: str) -> dict[str, Callable[..., Any]]:
     def first(*arguments: Any, chip: ChipLike | None = None) -> Planned:
         try:
-            return Planned(Status.SUCCESS, 0, Executor(name, run.prepare(name, *arguments, chip=chip)))
+            call = run.prepare(name, *arguments, chip=chip)
         except CubeSimError as error:
             return Planned(_refused(error), 0, None)
+        # Planning unpacks some operands, so each run plans again and sees the tensors as they are then.
+        return Planned(Status.SUCCESS, 0, Executor(name, call._replace(run=lambda: run(name, *arguments, chip=chip))))
 
     def second(workspace: Any, workspace_size: int, executor: Executor | None, stream: Any = None) -> Status:
         try:

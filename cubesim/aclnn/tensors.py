@@ -2,17 +2,23 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from cubesim.errors import invalid
+from cubesim.errors import as_integer, invalid
 from cubesim.formats.arrays import as_array, bits_of, format_of
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, get_format
 from cubesim.ops.plan import Call
 from cubesim.ops.vector.call import as_output
 
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
+
+# What an operator's parameters are annotated with, unless they are required inputs.
+MAY_BE_NONE, WRITTEN = "may be None", "written"
+Optional: TypeAlias = Annotated[Any, MAY_BE_NONE]
+Out: TypeAlias = Annotated[Any, WRITTEN]
+OptionalOut: TypeAlias = Annotated[Any, MAY_BE_NONE, WRITTEN]
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,23 @@ def tensor(x: Any, name: str, ranks: range | None = None, formats: Collection[Fo
     return array
 
 
+def optional(x: Any, name: str, formats: Collection[Format] = FLOATS) -> np.ndarray | None:
+    return None if x is None else tensor(x, name, formats=formats)
+
+
+def only_tensor(tensors: Any, name: str) -> Any:
+    """The content of an aclTensorList of one, or None."""
+    if tensors is None or isinstance(tensors, Output):
+        return tensors
+    if not isinstance(tensors, list | tuple) or len(tensors) != 1:
+        raise invalid(f"{name} must be a list of one tensor; cubesim does not model longer ones")
+    return tensors[0]
+
+
+def flag(value: Any, name: str) -> bool:
+    return bool(value if isinstance(value, np.bool_) else as_integer(value, name))
+
+
 def int_array(values: Any, name: str, *lengths: int) -> tuple[Any, ...]:
     """An aclIntArray. Unlike the operators' own arguments, one number does not stand for all axes."""
     listed = isinstance(values, list | tuple) or getattr(values, "ndim", 0) == 1
@@ -41,10 +64,10 @@ def int_array(values: Any, name: str, *lengths: int) -> tuple[Any, ...]:
 
 
 class Target:
-    """An output argument."""
+    """An output argument. None is one that the caller does not want."""
 
     def __init__(self, given: Any, name: str, formats: Collection[Format] = FLOATS) -> None:
-        self.name = name
+        self.name, given = name, Output() if given is None else given
         self.array = None if isinstance(given, Output) else as_output(given, name)
         described = given if self.array is None else self.array
         self.shape = None if described.shape is None else tuple(np.ravel(described.shape).tolist())

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.aclnn.table import CONV, CONV_TRANSPOSE
+from cubesim.aclnn.conv import CONV, CONV_TRANSPOSE
 from cubesim.errors import as_integer, invalid
 from cubesim.formats.arrays import as_array, format_of, tensors_in_tensors_out
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, Rounding

@@ -16,10 +16,6 @@ from atk.tasks.backends.lib_interface.acl_wrapper import AclFormat, TensorPtr
 from cubesim import aclnn
 
 
-def _output_name(operator: str) -> str:
-    return next(name for name in aclnn.parameters(operator) if name in aclnn.OUTPUTS)
-
-
 def _has_no_bias(inputs: dict[str, Any]) -> bool:
     return "bias" in inputs and (inputs["bias"] is None or not any(inputs["bias"].shape))
 
@@ -28,7 +24,7 @@ class _Golden:
     operator: str
 
     def __call__(self, input_data: Any, with_output: bool = False) -> Any:
-        names, output = aclnn.parameters(self.operator), _output_name(self.operator)
+        names, output = aclnn.parameters(self.operator), aclnn.outputs(self.operator)[0]
         inputs = dict(zip(names, input_data.args, strict=False)) | dict(input_data.kwargs)
         given = inputs.get(output)  # it only describes the result, and the device may be writing to it
         inputs[output] = aclnn.Output() if given is None else aclnn.Output(tuple(given.shape), given.dtype)
@@ -44,7 +40,7 @@ class _DeviceCall(AclnnBaseApi):
 
     def init_by_input_data(self, input_data: Any) -> tuple[list[Any], list[Any]]:
         values, _ = super().init_by_input_data(input_data)
-        names, output = aclnn.parameters(self.operator), _output_name(self.operator)
+        names, output = aclnn.parameters(self.operator), aclnn.outputs(self.operator)[0]
         in_file = [name for name in input_data.kwargs if name in names]
         arguments = {output: values[-1]} | dict(zip(in_file, values, strict=False))
         arguments["cubeMathType"] = ctypes.c_int8(input_data.kwargs["cubeMathType"])

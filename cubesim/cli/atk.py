@@ -46,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--save", metavar="DIR", type=Path, help="write each case's tensors to DIR/ID/")
     add("--max-elements", type=int, default=MAX_ELEMENTS, metavar="N", help="skip larger cases (default 10^8)")
     add("--max-products", type=int, default=MAX_PRODUCTS, metavar="N", help="skip longer cases (default 10^12)")
+    add("--allow-skipped", action="store_true", help="succeed even if cases were skipped, provided that some ran")
     add_json_option(parser)
 
 
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.save.mkdir(parents=True, exist_ok=True)
     options = {"path": arguments.results, "standard": arguments.standard, "baseline": arguments.baseline}
     with _executor(arguments.scheduler) as executor, _progress(len(cases)) as advance:
-        outcome = sweep(cases, executor=executor, on_result=advance, **options)
+        outcome = sweep(cases, executor=executor, on_result=advance, allow_skipped=arguments.allow_skipped, **options)
     if arguments.save:
         for case, result in with_progress(zip(cases, outcome, strict=True), "saving", len(cases)):
             if not result.skipped:
@@ -84,9 +85,15 @@ def _save(case: Case, folder: Path) -> None:
     (operator, *values), options = case.arguments()
     folder.mkdir(exist_ok=True)
     for name, value in zip(aclnn.parameters(operator), values, strict=True):
-        if isinstance(value, np.ndarray):
-            save(folder / f"{name}.npy", value)
-    save(folder / "output.npy", case.op(operator, *values, **options))
+        listed = {f"{name}.{i}": each for i, each in enumerate(value)} if isinstance(value, list) else {name: value}
+        for stem, each in listed.items():
+            if isinstance(each, np.ndarray):
+                save(folder / f"{stem}.npy", each)
+    result = case.op(operator, *values, **options)
+    named = zip(aclnn.outputs(operator), result, strict=False) if isinstance(result, tuple) else [("output", result)]
+    for name, output in named:
+        if output is not None:
+            save(folder / f"{name}.npy", output)
 
 
 @contextmanager

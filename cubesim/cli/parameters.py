@@ -128,7 +128,7 @@ def _parameter(found: inspect.Parameter) -> Parameter:
     types = set(re.findall(r"\w+", str(found.annotation))) | {type(default).__name__}
     if "MXArray" in types and "ndarray" not in types:
         kind = Kind.MX
-    elif "SparseWeights" in types or (found.name == "weights" and required and "Any" in types):
+    elif "SparseWeights" in types:
         kind = Kind.SPARSE
     elif default is False and not types & (_PLAIN_TYPES - {"bool"}):
         kind = Kind.SWITCH

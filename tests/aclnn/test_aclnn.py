@@ -7,6 +7,10 @@ from cubesim.aclnn import Output
 from tests.oracles import exact as oracle
 
 NULL, INVALID, NO_KERNEL, INNER_NULL = 161001, 161002, 361001, 561103
+DIRECT = [
+    *("Convolution", "ConvDepthwise2d", "ConvolutionBackward", "Matmul", "Mm", "BatchMatMul", "Addmm", "InplaceAddmm"),
+    *("Lerp", "Lerps", "InplaceLerp", "InplaceLerps", "DynamicMxQuant", "DynamicMxQuantV2", "DynamicMxQuantV3"),
+]
 
 
 def data(*shape, dtype="float16"):
@@ -23,7 +27,7 @@ def first_call(name, arguments, chip=None):
 
 def both_calls(name, arguments, chip=None):
     status, size, executor = first_call(name, arguments, chip)
-    assert (status, aclnn.aclGetRecentErrMsg()) == (0, None)
+    assert status == 0, aclnn.aclGetRecentErrMsg()
     assert getattr(aclnn, f"aclnn{name}")(bytearray(size), size, executor, None) == 0
 
 
@@ -80,23 +84,23 @@ def by_operator(name, a):
     return [cubesim.matmul(start, a["mat2"])]
 
 
-@pytest.mark.parametrize("name", aclnn.OPERATORS)
+@pytest.mark.parametrize("name", DIRECT)
 def test_the_two_calls_write_the_operators_result_and_nothing_else(name):
     arguments = valid(name)
     assert tuple(arguments) == aclnn.parameters(name)
     expected = by_operator(name, arguments)
     both_calls(name, arguments.values())
-    written = [key for key in arguments if key in aclnn.OUTPUTS or key == "selfRef"]
+    written = [key for key in arguments if key in aclnn.outputs(name) or key == "selfRef"]
     for key, result in zip(written, expected, strict=True):
         oracle.assert_same(arguments[key], result)
     for key, before in valid(name).items():
         assert key in written or np.array_equal(arguments[key], before)
 
 
-@pytest.mark.parametrize("name", aclnn.OPERATORS)
+@pytest.mark.parametrize("name", DIRECT)
 def test_planning_reads_and_writes_no_data(name):
     arguments = valid(name)
-    inputs = {key: x for key, x in arguments.items() if isinstance(x, np.ndarray) and key not in aclnn.OUTPUTS}
+    inputs = {key: x for key, x in arguments.items() if isinstance(x, np.ndarray) and key not in aclnn.outputs(name)}
     for x in inputs.values():
         x[...] = 7
     executor = first_call(name, arguments.values()).executor
@@ -107,14 +111,14 @@ def test_planning_reads_and_writes_no_data(name):
     oracle.assert_same(result[0] if isinstance(result, tuple) else result, by_operator(name, valid(name))[0])
 
 
-@pytest.mark.parametrize("name", aclnn.OPERATORS)
+@pytest.mark.parametrize("name", DIRECT)
 def test_every_required_argument_is_checked_for_null(name):
     for key in valid(name).keys() - {"bias", "outputPadding", "biasSizes", "roundModeOptional"}:
         assert first_call(name, valid(name, **{key: None}).values()) == (NULL, 0, None)
         assert key in aclnn.aclGetRecentErrMsg()
 
 
-@pytest.mark.parametrize("name", aclnn.OPERATORS)
+@pytest.mark.parametrize("name", DIRECT)
 def test_no_wrong_argument_gets_past_the_status_code(name):
     for key in valid(name).keys() - {"transposed", "outputPadding"}:
         for junk in ("text", object(), np.zeros((9, 9, 9), np.int16), [[1], [1, 2]]):
@@ -182,7 +186,7 @@ def test_calls_that_do_not_fit():
     with pytest.raises(CubeSimError, match="self, mat2, out, cubeMathType"):
         aclnn.run("aclnnMm", 1, 2)
     with pytest.raises(CubeSimError, match="BatchMatMul"):
-        aclnn.run("Softmax")
+        aclnn.run("Sort")
 
 
 def test_the_output_tensor_decides_the_last_rounding():

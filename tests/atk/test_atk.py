@@ -12,7 +12,7 @@ import pytest
 import cubesim
 from cubesim import CubeSimError, aclnn, atk, get_chip, sweep
 from cubesim.cli import main
-from tests.atk.case_files import attr, case, one_of_each, product, tensor, write
+from tests.atk.case_files import attr, attrs, case, one_of_each, product, tensor, write
 from tests.oracles import exact as oracle
 
 ATTRIBUTES = ("stride", "padding", "dilation", "groups", "transposed", "output_padding", "cube_math_type")
@@ -127,6 +127,37 @@ def test_saved_tensors_reproduce_the_case(tmp_path, capsys):
     assert "no case with id 99" in command(capsys, path, "--id", 99)[2]
 
 
+def test_cases_with_several_outputs_and_quantised_operands(tmp_path, capsys):
+    absent, ones = tensor("", [], "bool"), attrs("", 1, 1)
+    window = [[part | {"name": name} for part in ones] for name in ("stride", "padding", "dilation")]
+    backward = case(
+        0, "ConvolutionBackward", tensor("gradOutput", [1, 3, 4, 4]), tensor("input", [1, 2, 4, 4]),
+        tensor("weight", [3, 2, 3, 3]), *window, attr("transposed", False, "bool"), attr("groups", 1),
+        attrs("outputMask", True, True, False), attr("cubeMathType", 0),
+    )  # fmt: skip
+    quantized = case(
+        1, "QuantMatmulV4", tensor("x1", [4, 16], "int32"), tensor("x2", [8, 16], "int32"),
+        tensor("Scale", [8], "int64", [0, 1]), absent | {"name": "Offset"}, absent | {"name": "bias"},
+        attr("transposeX1", False, "bool"), attr("transposeX2", True, "bool"), attr("isNz", True, "bool"),
+        tensor("out", []),
+    )  # fmt: skip
+    outer = case(2, "Einsum", [tensor("tensors", [3]), tensor("tensors", [5])], attr("equation", "i,j->ij", "string"))
+    status, out, _ = command(capsys, write(tmp_path, [backward, quantized, outer]), "--save", tmp_path, "--json")
+    assert status == 0 and all(0 < each["metrics"]["relative_l2"] < 2**-10 for each in json.loads(out)["results"])
+    saved = {path.relative_to(tmp_path).as_posix(): cubesim.load(path) for path in tmp_path.glob("*/*.npy")}
+    assert saved["0/gradWeight.npy"].shape == (3, 2, 3, 3) and "0/gradBias.npy" not in saved
+    assert (saved["1/x1.npy"].dtype.name, saved["1/scale.npy"].dtype.name) == ("int4", "uint64")
+    assert np.array_equal(saved["2/output.npy"], np.outer(saved["2/tensors.0.npy"], saved["2/tensors.1.npy"]))
+
+
+def test_skipped_cases_fail_a_run_unless_allowed_and_nothing_always_does(tmp_path, capsys):
+    unknown = case(0, "Sort")
+    assert command(capsys, write(tmp_path, [unknown, product(1)]), "--allow-skipped")[0] == 0
+    for entries in ([unknown], []):
+        status, out, _ = command(capsys, write(tmp_path, entries), "--allow-skipped")
+        assert status == 1 and "no case ran" in out
+
+
 def test_a_skipped_case_runs_when_the_limit_is_raised(tmp_path, capsys):
     words = write(tmp_path, one_of_each()), "--results", tmp_path / "run.jsonl"
     assert "2 ran, 6 skipped" in command(capsys, *words, "--max-elements", 30)[1]
@@ -172,7 +203,7 @@ def test_skipped_cases_are_listed_with_the_reason(tmp_path, capsys, entry, reaso
         (lerp_of(3), "case 4: inputs[0]: expected an object"),
         (lerp_of(tensor("", None)), "case 4: inputs[0]: 'shape' must be a list"),
         (lerp_of(tensor("", [2.5])), "'shape' must be an integer"),
-        (lerp_of(tensor("", [2], 16)), "'dtype' must be a string"),
+        (lerp_of(tensor("", [2], 16)), "'dtype' must be text"),
         (lerp_of(tensor("", [2], values=[1, 2, 3])), "'range_values': a range is [low, high]"),
         (lerp_of(tensor("", [2], values=[2, 1])), "'range_values': low and high"),
         (lerp_of(tensor("", [2], values="wide")), "'range_values': expected a number"),

@@ -1,5 +1,6 @@
 import inspect
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from cubesim.ops.plan import OPERATORS, Operator
 
 UNARY = "relu leaky_relu gelu silu sigmoid tanh exp sqrt ln reduce_sum reduce_max"
 UNARY += " reciprocal abs neg round rsqrt exp2 log2 erf to_hf32"
+UNARY += " softmax log_softmax swiglu sum mean reduce_min cumsum"
+QUANTISERS = ("mx_quantize", "dynamic_quant", "quantize")
 EXAMPLES = {
     "conv1d": "2x8x20 4x4x3 4 --groups 2 --padding same",
     "conv2d": "1x4x9x9 4x4x3x3 --stride 2,1 --padding 1 --bias 4 --dtype bf16",
@@ -37,6 +40,16 @@ EXAMPLES = {
     "cast": "4x8 bf16 --rounding away --saturate",
     "where": "4x8 4x8 0.5",
     "clip": "4x8 --min -1 --max 2",
+    "linear": "2x4x16 8x16 8",
+    "baddbmm": "8x8 2x8x16 2x16x8 --alpha 0.5",
+    "addbmm": "8x8 2x8x16 2x16x8",
+    "attention_backward": "1x2x16x64 1x2x16x64 1x1x32x64 1x1x32x64 --window 4,None",
+    "rms_norm": "4x32 32 --eps 1e-5 --dtype bf16",
+    "add_rms_norm": "4x32 4x32 32",
+    "layer_norm": "4x32 32 --beta 32 --stats",
+    "rotary": "4x32 32 4x32 --mode interleave",
+    "dynamic_quant": "4x32 --smooth 32",
+    "quantize": "4x32 32 --offset 2",
     "mul_add": "8 8 8",
     **dict.fromkeys(("add", "sub", "mul", "divide", "maximum", "minimum"), "4x8 8"),
     **dict.fromkeys(UNARY.split(), "4x8"),
@@ -71,7 +84,7 @@ def test_every_operator_has_a_report(run, name):
     text = run(line)
     assert "rel L2" in text
     assert max(map(len, text.splitlines())) <= 80
-    assert run(f"{line} --json")["metrics"]["relative_l2"] < (0.1 if name == "mx_quantize" else 0.005)
+    assert run(f"{line} --json")["metrics"]["relative_l2"] < (0.1 if name in QUANTISERS else 0.005)
 
 
 def test_without_a_type_both_chips_show_all_types(run):
@@ -100,6 +113,39 @@ def test_files_give_what_python_gives(run):
     report = run("predict mx_matmul elements.npy b.bin:fp32:32x32 --a-scale scales.npy --json")
     assert report["metrics"] == cubesim.predict(cubesim.mx_matmul, left, right).metrics.to_dict()
     assert list(report["quantization"]) == ["b"]
+
+
+KERNEL = """
+from cubesim import matmul, vector
+from sibling import EPS
+
+def fused(x, gamma, w, *, eps=EPS, wide=False, rows: int | None = None):
+    return matmul(vector.rms_norm(x, gamma, eps)[:rows], w, out_dtype="fp32" if wide else None)
+"""
+
+
+def test_a_function_in_a_file_is_an_operator(run, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("my_kernel.py").write_text(KERNEL)
+    Path("sibling.py").write_text("EPS = 1e-6")
+    report = run("predict my_kernel.py:fused 8x32 32 32x16 --dtype bf16 --wide --rows 4 --eps 0.1 --chip 950 --json")
+    assert (report["shape"], report["dtype"], report["chip"]) == ([4, 16], "float32", "950")
+    x, gamma, w = np.float16(np.random.default_rng(0).standard_normal((3, 32, 32)))
+    y = cubesim.matmul(cubesim.vector.rms_norm(x, gamma[0]), w)
+    np.savez("all.npz", x=x, gamma=gamma[0], w=w, y=y, wrong=y[::-1])
+    run("diagnose my_kernel.py:fused all.npz:x all.npz:gamma all.npz:w --output all.npz:y")
+    run("diagnose my_kernel.py:fused all.npz:x all.npz:gamma all.npz:w --output all.npz:wrong", 1)
+    assert "fused takes X GAMMA W, got 1" in run("predict my_kernel.py:fused 8x32", 2)
+    assert "no function named 'other'" in run("predict my_kernel.py:other 8x32", 2)
+    Path("broken.py").write_text("import cubesim\nimport absent_module")
+    assert "broken.py, line 2: ModuleNotFoundError" in run("predict broken.py:f 8x32", 2)
+
+
+def test_help_lists_the_named_operators_options(capsys):
+    with pytest.raises(SystemExit):
+        main(["predict", "attention_backward", "--help"])
+    text = capsys.readouterr().out
+    assert "GRAD_OUTPUT Q K V" in text and "--with-output" in text and "--stride" not in text
 
 
 def test_dtype_never_changes_what_a_file_means(run):

@@ -14,7 +14,7 @@ import numpy as np
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import FLOAT64
-from cubesim.formats.convert import convert
+from cubesim.formats.convert import convert, widen
 from cubesim.formats.mx import MXArray
 from cubesim.formats.rounding import Conversion
 
@@ -61,6 +61,26 @@ class Head:
     hidden: Callable[[np.ndarray], np.ndarray | None]  # by query indices; it broadcasts to [indices, keys]
     bias: Callable[[np.ndarray], np.ndarray] | None = None  # likewise
     label: Label = Label("head")
+
+    def scores(self, rows: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
+        """[rows, keys] before the bias and the mask, with the head's own keys or others."""
+        return self.scale * gathered(self.q, rows) @ widen(self.keys_and_values()[0] if keys is None else keys).T
+
+    def softmax(self, scores: np.ndarray, rows: np.ndarray, hidden: np.ndarray | None = None) -> np.ndarray:
+        """The weights under the head's own mask or another. A row with every key hidden has none."""
+        hidden = self.hidden(rows) if hidden is None else hidden
+        scores = scores if self.bias is None else scores + widen(np.asarray(self.bias(rows)))
+        scores = scores if hidden is None else np.where(hidden, -np.inf, scores)
+        top = scores.max(1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(np.isfinite(top), top, 0))
+        return weights / np.maximum(weights.sum(1, keepdims=True), 1)
+
+    def weights(self, rows: np.ndarray) -> np.ndarray:
+        return self.softmax(self.scores(rows), rows)
+
+    def values(self, columns: np.ndarray) -> np.ndarray:
+        """[columns, keys]."""
+        return gathered(self.keys_and_values()[1].T, columns)
 
 
 class Factor(NamedTuple):

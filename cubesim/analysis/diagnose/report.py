@@ -10,7 +10,7 @@ import numpy as np
 
 from cubesim.analysis.compare.comparison import Element
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.mismatch import Finding
+from cubesim.analysis.diagnose.causes.search import Alternative as Finding
 from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import format_of
 from cubesim.ops.plan import Plan
@@ -78,7 +78,7 @@ class Diagnosis(Printable):
             rows.append(("where", self.location))
         if self.cause:
             rows.append(("advice", self.cause.advice))
-        rows += [("also fits", f"{finding.story}.") for finding in self.alternatives]
+        rows += [("also fits", f"{finding.explanation}.") for finding in self.alternatives]
         rows += [("note", note) for note in self.notes]
         yield Table(("", ""), rows, "ll")
         if self.worst:
@@ -100,7 +100,7 @@ class Diagnosis(Printable):
             "wrong": self.wrong_count,
             "region": None if self.region is None else [[axis.start, axis.stop] for axis in self.region],
             "location": self.location,
-            "alternatives": [{"cause": each.cause.value, "explanation": each.story} for each in self.alternatives],
+            "alternatives": [{"cause": each.cause.value, "explanation": each.explanation} for each in self.alternatives],
             "worst": [{"index": list(at), "device": got, "expected": right} for at, got, right in self.worst],
             "notes": list(self.notes),
             "metrics": self.metrics.to_dict(),

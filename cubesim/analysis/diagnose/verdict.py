@@ -1,6 +1,5 @@
 """From a device's output to a diagnosis."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,8 +9,7 @@ import numpy as np
 from cubesim.analysis.compare.comparison import worst_elements
 from cubesim.analysis.diagnose import region
 from cubesim.analysis.diagnose.case import DiagnosedCase, Outcome
-from cubesim.analysis.diagnose.causes.mismatch import Scene
-from cubesim.analysis.diagnose.causes.search import explain
+from cubesim.analysis.diagnose.causes.search import find_faults
 from cubesim.analysis.diagnose.grading import DRIFT, Grade, values_at
 from cubesim.analysis.diagnose.report import Diagnosis
 from cubesim.analysis.diagnose.tolerance import tolerance_of
@@ -25,7 +23,7 @@ from cubesim.hardware.lookup import get_chip
 from cubesim.ops.conv.backward import Gradients
 from cubesim.ops.invocation import Invocation, bind
 from cubesim.ops.plan import Operator
-from cubesim.report.display import counted, number, percent
+from cubesim.report.display import counted, percent
 from cubesim.report.metrics import measure
 
 _SEVERITY = ("exact", "rounding", "bug")
@@ -121,20 +119,35 @@ def _examine(case: DiagnosedCase, device: np.ndarray, expected: Outcome) -> Diag
             return _rounding(base, f"That is more than usual, but it is what the adder model {name} gives.")
     scores = tolerance.scores(device, expected)
     wrong = scores > grade.threshold
-    scene = Scene(case, device, expected, tolerance, scores, wrong, region.bounding_box(wrong))
-    findings, nearest = explain(scene, certain=bool(grade.totals["impossible"]))
-    if not findings and not grade.totals["impossible"] and _within_reach(scene, grade, rivals):
-        return _rounding(base, "That is more than usual, but legal orders of summation lose as much on this data.")
-
-    worst = worst_elements(grade.totals, device, expected.output, _WORST_SHOWN)
     rank = device.ndim - 2 if case.part == "dw" else case.image_rank
-    location = region.describe(wrong, rank, is_filter=case.part == "dw")
-    bug = replace(base, verdict="bug", region=scene.region, location=location, wrong=wrong, worst=worst)
-    if not findings:
-        sentences = ["No hypothesis reproduces the wrong elements.", nearest or _symptoms(scene)]
-        return replace(bug, explanation=" ".join(sentences))
-    (cause, story, support), *others = findings
-    return replace(bug, explanation=f"{story}. {support}.", cause=cause, alternatives=tuple(others))
+    describe = lambda mask: region.describe(mask, rank, is_filter=case.part == "dw")
+    unrounded = expected.centre if case.has_centre else case.call.reference()
+    faults = find_faults(
+        case.invocation,
+        device,
+        expected.output,
+        unrounded=unrounded,
+        noise=lambda p: tolerance.typical_at(values_at(expected.centre, p), p),
+        wrong=wrong,
+        describe=describe,
+    )
+    if not faults[0].cause and not grade.totals["impossible"] and _within_reach(tolerance, expected, grade, rivals):
+        return _rounding(base, "That is more than usual, but legal orders of summation lose as much on this data.")
+    worst = worst_elements(grade.totals, device, expected.output, _WORST_SHOWN)
+    d = replace(
+        base,
+        verdict="bug",
+        region=region.bounding_box(wrong),
+        location=describe(wrong),
+        wrong=wrong,
+        worst=worst,
+        explanation=faults[0].explanation,
+        cause=faults[0].cause,
+        alternatives=faults[0].alternatives,
+        notes=tuple(map(str, faults[1:])),
+    )
+    object.__setattr__(d, "faults", faults)
+    return d
 
 
 def _rounding(base: Diagnosis, reason: str) -> Diagnosis:
@@ -168,32 +181,17 @@ def _rivals(case: DiagnosedCase) -> Iterator[tuple[str, Outcome]]:
                 continue  # the model does not cover these operands
 
 
-def _within_reach(scene: Scene, grade: Grade, rivals: list[Outcome]) -> bool:
+def _within_reach(tolerance: Any, expected: Outcome, grade: Grade, rivals: list[Outcome]) -> bool:
     """Whether errors that no fault explains, and the worst case allows, are as small as legal ones on this data."""
-    centre = scene.expected.centre
+    centre = expected.centre
     points = np.linspace(0, centre.size - 1, min(centre.size, _VARIETY_POINTS)).astype(np.int64)
     variety = len(np.unique(values_at(centre, points)))
-    if variety < _FEWEST_VALUES and (scene.repetitive or scene.products is None):
+    if variety < _FEWEST_VALUES:
         return True  # on uniform data, the roundings do fall the same way
-    legal = [scene.tolerance.grade(outcome.output, scene.expected) for outcome in rivals]
+    legal = [tolerance.grade(outcome.output, expected) for outcome in rivals]
     most = max((each.totals["max_bound"] for each in legal), default=0)
     drifts = np.max([np.zeros(2), *(each.drifts * np.sign(grade.drifts) for each in legal)], 0)
     # Many copies of a few errors are no evidence of a bias.
-    independent = variety >= min(_FEWEST_VALUES, len(points) / 2) and not scene.repetitive
+    independent = variety >= min(_FEWEST_VALUES, len(points) / 2)
     biased = independent and np.any(abs(grade.drifts) > np.maximum(DRIFT, _RIVAL_MARGIN * drifts))
     return grade.totals["max_bound"] <= max(1, _RIVAL_MARGIN * most) and not biased
-
-
-def _symptoms(scene: Scene) -> str:
-    sample = scene.sample.finite
-    if 2 * len(sample) < len(scene.sample):
-        return "Most are NaN or Inf on one side only."
-    errors = sample.device - sample.output
-    size = math.sqrt(np.mean(np.square(sample.output))) or math.nan
-    text = f"Their typical error is {number(float(np.median(abs(errors))))}, on values of about {number(size)}."
-    if len(sample) >= _FEWEST_VALUES and abs(np.corrcoef(sample.device, sample.output)[0, 1]) < _UNRELATED:
-        return f"{text} They are unrelated to the right values, as stale memory or a wrong address would be."
-    for words, signs in (("toward zero", -errors * sample.output), ("upward", errors), ("downward", -errors)):
-        if len(sample) >= _FEWEST_VALUES and np.mean(signs > 0) > 1 - _UNRELATED:
-            return f"{text} They lean {words}."
-    return text

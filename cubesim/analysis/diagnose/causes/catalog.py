@@ -32,6 +32,7 @@ class Cause(StrEnum):
     DOUBLED_BIAS = "doubled_bias", "Add the bias once: in the first K slice only, and not again in the epilogue."
     MISPLACED_BIAS = "misplaced_bias", "Check the bias's axis and each tile's offset into it."
     LATE_BIAS = "late_bias", "Start the accumulator from the bias, or add it before the cast."
+    MISSING_STEP = "missing_step", "Check that this step runs, and that its result is the one read next."
     LOST_ADDEND = "lost_addend", "Check that every core's store is atomic, and that none is skipped."
     DOUBLED_ADDEND = "doubled_addend", "Check for a partial result that is stored twice."
     MASK_IGNORED = "mask_ignored", "Check that the mask is passed, and applied in every key block."
@@ -80,3 +81,7 @@ class Cause(StrEnum):
         "uncleared_accumulator",
         "Clear the accumulator on a tile's first K step, and the output before atomic adds.",
     )
+
+
+# A kernel with one of these faults may read past its buffer, where nothing is known.
+OUT_OF_BOUNDS = (Cause.WRONG_OFFSET, Cause.WRONG_STRIDE, Cause.FRACTAL_OPERAND, Cause.SHIFTED_MX_SCALES)

@@ -1,155 +1,167 @@
-"""Find the hypothesis that explains a wrong output."""
+"""Peel faults off a wrong output, one at a time, until none is left or nothing explains the rest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from cubesim.analysis.diagnose.case import Hypothesis, Outcome
-from cubesim.analysis.diagnose.causes import arguments, outputs, sparse
-from cubesim.analysis.diagnose.causes import k_range as depth
-from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.mismatch import Finding, Sample, Scene
-from cubesim.analysis.diagnose.grading import WRONG_SCORE, values_at
-from cubesim.errors import CubeSimError
-from cubesim.formats.arrays import bits_of
-from cubesim.formats.convert import widen
-from cubesim.report.display import counted, percent
+from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
+from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
+from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Noise, Patch, rms
+from cubesim.analysis.diagnose.causes.solvers.residual import describe_residual
+from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
+from cubesim.ops.compose.variants import steps
+from cubesim.ops.invocation import Invocation
+from cubesim.report.display import percent
 
-_FAMILIES: tuple[Callable[[Scene], Iterator[Hypothesis]], ...] = (
-    outputs.other_casts,
-    outputs.clamps,
-    outputs.unwritten,
-    outputs.gains,
-    outputs.other_arrangements,
-    arguments.other_settings,
-    arguments.other_precisions,
-    arguments.other_biases,
-    arguments.other_layouts,
-    arguments.swapped_nibbles,
-    arguments.shifted_scales,
-    arguments.other_lerps,
-    depth.k_ranges,
-    sparse.other_indices,
-)
-_SCREEN_POINTS = 48
-_SCREEN_SHARE, _PARTIAL_SHARE, _FULL_SHARE = 0.4, 0.4, 0.95
-_MOST_TRIALS = 8
-_MISFIT_SHARE, _EDGE_SHARE = 0.05, 0.1
-# Bits of evidence.
-_MOST_BITS = 16  # from one wrong element
-_FITTED_BITS = 4  # to spare, for a hypothesis that was fitted to the data
-_LOCAL_BITS = 20  # to spare, for a fault confined to a region
-_PARTIAL_BITS = 4  # per element, for a partial fit
+_MOST_ROUNDS = 10
+_MOST_ALIKE = 3  # faults of one cause that are listed one by one
+_MOST_PRODUCTS = 1 << 16
 
 
-class Trial(NamedTuple):
-    """A hypothesis, simulated in full."""
+class Alternative(NamedTuple):
+    """Another cause that fits the same elements as well."""
 
-    hypothesis: Hypothesis
-    explained: int  # wrong elements that it brings within tolerance
-    identical: int  # or reproduces bit for bit
-    reach: int  # 2 if it fits the whole output, 1 if the whole region, otherwise 0
-    patchy: bool  # it fails on the neighbours of wrong elements, as no fault of whole tiles would
-
-    def finding(self, scene: Scene) -> Finding:
-        if self.explained < scene.count:
-            elements = f"{self.explained:,} of the {scene.count:,} wrong elements"
-        else:
-            elements = "the wrong element" if scene.count == 1 else f"all {counted(scene.count, 'wrong element')}"
-        closeness = "bit for bit" if self.identical >= self.explained else "to within rounding"
-        support = f"That reproduces {elements} {closeness}"
-        if self.reach < 2 and self.hypothesis.cause is not Cause.UNWRITTEN_OUTPUT:
-            support += "; the rest of the output does not have this fault"
-        return Finding(self.hypothesis.cause, self.hypothesis.story, support)
+    cause: Cause
+    explanation: str
 
 
-class Explanation(NamedTuple):
-    """The causes that fit, best first; or else a remark on the nearest miss."""
+@dataclass(frozen=True)
+class Fault:
+    """Wrong elements that have one cause, or with `cause` None, those that nothing explains."""
 
-    findings: list[Finding]
-    nearest: str | None = None
+    cause: Cause | None
+    region: tuple[slice, ...]  # the smallest box round them
+    explanation: str
+    location: str  # their pattern, in words
+    count: int
+    alternatives: tuple[Alternative, ...] = ()
 
 
-def explain(scene: Scene, certain: bool) -> Explanation:
-    """Unless it is `certain` that rounding cannot give this output, equal elements count as one witness."""
-    trials = [_simulate(scene, hypothesis) for hypothesis in _shortlist(scene)]
-    bits = _bits_per_element(scene)
+@dataclass
+class _Found:
+    """A trial that was accepted, without the arrays that it was made from."""
 
-    def convincing(trial: Trial) -> bool:
-        if trial.patchy and bits < _PARTIAL_BITS:
-            return False  # errors of one last place fit many a hypothesis by chance
-        witnesses = trial.explained if certain else min(trial.explained, scene.sample.variety)
-        strong = trial.reach == 2 and (certain or trial.identical == scene.count)
-        freedom = trial.hypothesis.freedom
-        return bits * witnesses >= freedom + (_FITTED_BITS * (freedom > 0) if strong else _LOCAL_BITS)
+    cause: Cause
+    explanation: str
+    extent: Extent
+    alternatives: tuple[Alternative, ...]
+    remarks: list[str] = field(default_factory=list)
 
-    def quality(trial: Trial) -> tuple[float, ...]:
-        return round(trial.explained / scene.count, 2), trial.reach, round(trial.identical / scene.count, 1)
 
-    trials = sorted(filter(convincing, trials), key=lambda trial: trial.hypothesis.cause.rank)
-    trials.sort(key=quality, reverse=True)
-    if trials and trials[0].explained >= _FULL_SHARE * scene.count:
-        alike: dict[Cause, Finding] = {}
-        for trial in trials:
-            if quality(trial) == quality(trials[0]):
-                alike.setdefault(trial.hypothesis.cause, trial.finding(scene))
-        return Explanation(list(alike.values()))
-    if finding := depth.split_in_16_bits(scene, certain) or sparse.scattered_indices(scene):
-        return Explanation([finding])
-    if trials and trials[0].explained >= _PARTIAL_SHARE * scene.count and bits >= _PARTIAL_BITS:
-        share = percent(trials[0].explained, scene.count)
-        return Explanation(
-            [], f"This explains {share} of them, so there may be two faults: {trials[0].hypothesis.story}."
+def find_faults(
+    invocation: Invocation | None,
+    device: np.ndarray,
+    expected: np.ndarray,
+    *,
+    unrounded: np.ndarray | None,
+    noise: Noise,
+    wrong: np.ndarray,
+    describe: Callable[[np.ndarray], str],
+) -> list[Fault]:
+    """The faults behind the `wrong` elements, the largest first.
+
+    `unrounded` is the best estimate of `expected` before its last rounding, `noise` says for flat indices how far a
+    correct device may lie from that, and `describe` puts a mask into words.
+    """
+    unrounded = expected if unrounded is None else unrounded
+    mismatch = Mismatch(invocation, device, expected, unrounded, noise, np.array(wrong, bool, order="C"))
+    total = int(np.count_nonzero(wrong))
+    with np.errstate(all="ignore"):
+        mismatch.products.extend(_products(mismatch))
+        found, remark = _peel(mismatch)
+
+    def fault(cause: Cause | None, mask: np.ndarray, explanation: str) -> Fault:
+        return Fault(cause, _box(mask), explanation, describe(mask), int(np.count_nonzero(mask)))
+
+    faults = []
+    for each in found:
+        sentences = " ".join([f"{each.explanation}.", each.extent.support(total), *each.remarks])
+        faults.append(
+            replace(fault(each.cause, each.extent.mask(wrong.shape), sentences), alternatives=each.alternatives)
         )
-    return Explanation([])
+    overrun = any(each.cause in OUT_OF_BOUNDS for each in found)
+    if remark:
+        remark += " They may come from beyond the buffer that was misread." if overrun else ""
+        faults.append(fault(None, mismatch.wrong, remark))
+    # A cause that strikes in several places is as large as all of them.
+    sizes = {each.cause: sum(other.count for other in faults if other.cause == each.cause) for each in faults}
+    return sorted(faults, key=lambda each: (overrun and not each.cause, -sizes[each.cause], -each.count))
 
 
-def _shortlist(scene: Scene) -> list[Hypothesis]:
-    """The hypotheses that come nearest the device on a sample of the wrong elements."""
-    sample = scene.sample.affordable(scene.products.depth if scene.products else 1, _SCREEN_POINTS)
-    best: list[tuple[tuple[float, int], Hypothesis]] = []
-    for family in _FAMILIES:
-        for hypothesis in family(scene):
-            try:
-                predicted = _predict_at(scene, hypothesis, sample)
-            except CubeSimError:
-                continue  # no such call is legal
-            same = (predicted == sample.device) | (np.isnan(predicted) & np.isnan(sample.device))
-            gaps = abs(predicted - sample.device) / np.fmin(abs(sample.output - sample.device), abs(predicted) * 1e3)
-            gaps = np.where(same, 0, np.fmin(gaps, 1))
-            if np.mean(gaps <= 0.5) >= _SCREEN_SHARE:
-                # Each holds whole operands, so only the best few are kept.
-                rank = round(gaps.mean(), 3), hypothesis.cause.rank
-                best = sorted([*best, (rank, hypothesis)], key=lambda each: each[0])[:_MOST_TRIALS]
-    return [hypothesis for _, hypothesis in best]
+def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
+    """The faults, and what is to be said of any elements left over."""
+    found: list[_Found] = []
+    budget = Budget()
+    for number in range(_MOST_ROUNDS):
+        round = Round(mismatch, budget, number)
+        causes = [each.cause for each in found]
+        cause = max(causes, key=causes.count, default=None)
+        if cause and causes.count(cause) >= _MOST_ALIKE and round.all_show(cause):
+            last = next(each for each in reversed(found) if each.cause == cause)
+            support = "Samples of the remaining wrong elements show the same fault, at other offsets or sizes."
+            found.append(replace(last, explanation="It recurs elsewhere", extent=Extent.of_rest(mismatch, support)))
+            return found, ""
+        new = next(filter(None, (_accept(mismatch, trial, round) for trial in round.trials())), None)
+        if not new:
+            return found, _remark(round)
+        found += new
+        if not mismatch.wrong.any():
+            return found, ""
+    return found, _remark(Round(mismatch, budget, _MOST_ROUNDS))
 
 
-def _predict_at(scene: Scene, hypothesis: Hypothesis, sample: Sample) -> np.ndarray:
-    if hypothesis.predict is not None or scene.products is None:
-        return values_at(_predict(scene, hypothesis).output, sample.points)
-    terms, addends, plan = scene.products.at(sample.points, hypothesis.changes)
-    return widen(scene.case.rounded(terms.sum(1) + addends, plan.output_steps, scene.format).output)
+def _remark(round: Round) -> str:
+    sentences = [
+        "No hypothesis reproduces these wrong elements.",
+        describe_residual([wide for _, wide in round.samples]),
+    ]
+    if round.nearest and round.nearest[0].bits >= 3:
+        share = percent(1 - round.nearest[0].left ** 2)
+        sentences.append(f"This accounts for {share} of a sample's squared error: {round.nearest[1].explanation}.")
+    if round.budget.exceeded:
+        sentences.append("The call is too large to try every hypothesis; a smaller one may show the cause.")
+    return " ".join(sentences)
 
 
-def _predict(scene: Scene, hypothesis: Hypothesis) -> Outcome:
-    return hypothesis.predict() if hypothesis.predict else scene.case.outcome(hypothesis.changes)
+def _accept(mismatch: Mismatch, trial: Trial, round: Round) -> list[_Found]:
+    """Take the elements that a trial explains out of the search, unless they are too few to rule chance out."""
+    hypothesis = trial.hypothesis
+    extent = extent_of(trial, mismatch) if hypothesis.predict else Extent.of_rest(mismatch, hypothesis.support)
+    if extent is None:
+        return []
+    alternatives = tuple(Alternative(each.cause, each.explanation) for each in round.alternatives(trial))
+    found = [_Found(hypothesis.cause, hypothesis.explanation, extent, alternatives)]
+    if earlier := trial.earlier:
+        remarks = ["These elements have two faults, and it takes both to reproduce them."]
+        found = [_Found(earlier.cause, earlier.explanation, extent, (), remarks), replace(found[0], remarks=remarks)]
+    return found
 
 
-def _simulate(scene: Scene, hypothesis: Hypothesis) -> Trial:
-    outcome = _predict(scene, hypothesis)
-    scores = scene.tolerance.scores(scene.device, outcome)
-    beyond = scores > WRONG_SCORE
-    explained = scene.wrong & ~beyond & (np.multiply(scores, 2, out=scores) <= scene.scores)
-    identical = explained & (bits_of(outcome.output) == bits_of(scene.device))
-    misfits = beyond & ~scene.wrong
-    reach = sum(np.count_nonzero(part) <= _MISFIT_SHARE * scene.count for part in (misfits, misfits[scene.region]))
-    patchy = bool(np.count_nonzero(misfits[..., 1:] & scene.wrong[..., :-1]) > _EDGE_SHARE * scene.count)
-    return Trial(hypothesis, int(np.count_nonzero(explained)), int(np.count_nonzero(identical)), int(reach), patchy)
+def _products(mismatch: Mismatch) -> list[Matrix]:
+    """The call's matrix products, or those of a composition's last step, if they do give the expected output."""
+    if mismatch.invocation is None:
+        return []
+    call = mismatch.invocation.call
+    if call.tape is not None:
+        for step in steps(call.tape):
+            call = step.first.call
+    if call.products is None or call.plan.shape not in (mismatch.expected.shape, ()):
+        return []
+    forms = enumerate(islice(call.products(), _MOST_PRODUCTS))
+    matrices = [Matrix.of(form, number, mismatch.wrong) for number, form in forms]
+    for matrix in [each for each in matrices if all(each.shape)][-1:]:
+        patch = Patch.lattice(mismatch, matrix, 8)
+        usable = np.isfinite(patch.unrounded + patch.total)
+        gaps = (patch.unrounded - patch.total)[usable]
+        if usable.any() and rms(gaps) > rms(patch.unrounded[usable]) / 16 + rms(patch.slack):
+            return []
+    return matrices
 
 
-def _bits_per_element(scene: Scene) -> float:
-    """How unlikely it is that a wrong hypothesis hits a wrong element's value."""
-    sample = scene.sample
-    widths = abs(sample.device - sample.output) / (2 * sample.noise)
-    return float(np.fmin(np.log2(1 + np.maximum(widths, 1)), _MOST_BITS).mean())
+def _box(mask: np.ndarray) -> tuple[slice, ...]:
+    axes = range(mask.ndim)
+    hits = (np.flatnonzero(mask.any(tuple(other for other in axes if other != axis))) for axis in axes)
+    return tuple(slice(int(each[0]), int(each[-1]) + 1) for each in hits)

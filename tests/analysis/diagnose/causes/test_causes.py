@@ -1,22 +1,17 @@
-"""Each cause, planted by hand, is named; and the report says where."""
+"""Each cause, planted in a small product, is named; and the report says where."""
 
 import json
 import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
 
 import cubesim
-from cubesim import cast, conv2d, diagnose, get_chip, layouts, lerp, matmul, mx_matmul, sparse_matmul
-from cubesim.analysis.diagnose.case import DiagnosedCase
-from cubesim.analysis.diagnose.causes.terms import products_of
+from cubesim import cast, conv2d, diagnose, get_chip, layouts, matmul, mx_matmul, sparse_matmul
 from cubesim.analysis.diagnose.region import describe
 from cubesim.cli import main
 from cubesim.formats.convert import widen
-from cubesim.ops.invocation import bind
-from cubesim.testing import strategies
-from tests.analysis.diagnose.test_verdict import normal
+from tests.analysis.diagnose.causes.planting import normal
 
 A, B, BIAS = normal("fp16", 48, 200), normal("fp16", 200, 80), normal("fp16", 80)
 SUMS = widen(A) @ widen(B)
@@ -45,7 +40,9 @@ def with_tile(values):
     [
         ("truncated_output", "toward zero", cast(TOTAL, "fp16", rounding="truncate")),
         ("truncated_output", "rounded down", cast(TOTAL, "fp16", rounding="floor")),
-        ("saturated_output", "ReLU", np.maximum(TOTAL, 0)),
+        ("fused_activation", "ReLU", np.maximum(TOTAL, 0)),
+        ("fused_activation", "0.01 times", np.maximum(TOTAL, TOTAL / 100)),
+        ("fused_activation", "SiLU", TOTAL / (1 + np.exp(-TOTAL))),
         ("saturated_output", "[-inf, 6]", np.minimum(TOTAL, 6)),
         ("output_precision", "through bfloat16", cast(TOTAL, "bf16")),
         ("split_k_16_bit", "4 slices of 64", merged([0, 64, 128, 192])),
@@ -77,7 +74,6 @@ def with_tile(values):
         (None, "unrelated", with_tile(normal("fp32", 48, 80) * 14)),
         (None, "No hypothesis", TOTAL * (1 + 2e-3 * normal("fp32", 48, 80))),
         (None, "No hypothesis", TOTAL * (1 + 3e-4 * np.sign(normal("fp32", 48, 80)))),
-        (None, "two faults", np.vstack([SUMS[:30], TOTAL[30:] + normal("fp32", 18, 80)])),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -118,88 +114,11 @@ def test_saturation_where_overflow_was_expected():
     assert np.array_equal(diagnosis.wrong, np.isinf(matmul(a, b)))
 
 
-@pytest.mark.parametrize(
-    ("op", "w_shape", "dropped", "words"),
-    [
-        (conv2d, (20, 40, 3, 3), np.s_[:, 32:], "input channels 32:40 of 40"),
-        (conv2d, (20, 40, 3, 3), np.s_[:, :, 2], "kernel taps 6:9 of 9"),
-        (conv2d, (20, 40, 3, 3), np.s_[:, 16:32, 1, 1], "input channels 16:32 of 40, kernel taps 4:5 of 9"),
-        (cubesim.conv_transpose2d, (40, 20, 3, 3), np.s_[32:], "input channels 32:40 of 40"),
-    ],
-)
-def test_k_ranges_of_convolutions_are_channels_and_taps(op, w_shape, dropped, words):
-    x, w = normal("fp16", 2, 40, 9, 9), normal("fp16", *w_shape)
-    faulty = w.copy()
-    faulty[dropped] = 0
-    diagnosis = diagnose(op(x, faulty, stride=2, padding=1), op, x, w, stride=2, padding=1)
-    assert diagnosis.cause == "dropped_k_range"
-    assert words in diagnosis.explanation
-
-
 def test_a_reversed_filter_and_a_wrong_border():
     x, w = normal("fp16", 2, 8, 12, 12), normal("fp16", 20, 8, 3, 3)
     assert "reversed" in diagnose(conv2d(x, w[..., ::-1, ::-1]), conv2d, x, w).explanation
     wrapped = np.pad(np.pad(x, [(0, 0)] * 3 + [(1, 1)], "wrap"), [(0, 0), (0, 0), (1, 1), (0, 0)])
     assert diagnose(conv2d(wrapped, w), conv2d, x, w, padding=1).location == "columns 0 and 11 of 12 (the border)"
-
-
-@given(
-    strategies.conv_problems(transposed=None, dtypes="float16", kinds="integers", boundaries=False, max_products=4096)
-    | strategies.matmul_problems(dtypes="float16", kinds="integers", boundaries=False, max_products=4096)
-)
-def test_sampled_products_add_up_to_the_reference(problem):
-    invocation = bind(problem.op, problem.args, problem.kwargs)
-    reference = invocation.reference()
-    terms, addends, _ = products_of(DiagnosedCase(invocation)).at(np.arange(reference.size), {})
-    assert np.array_equal(terms.sum(1) + addends, reference.ravel())
-
-
-def test_swapped_nibbles_of_int4_and_a_quantised_k_tail():
-    a, b = cast(widen(A) * 3, "int4"), cast(widen(B) * 3, "int4")
-    assert diagnose(matmul(a, b[:, np.arange(80) ^ 1]), matmul, a, b).cause == "swapped_nibbles"
-    short = cubesim.quant_matmul(a[:, :192], b[:192], b_scale=0.01)
-    assert "192:200" in diagnose(short, cubesim.quant_matmul, a, b, b_scale=0.01).explanation
-
-
-def test_mx_faults():
-    a, b = cubesim.mx_quantize(A, "e2m1"), cubesim.mx_quantize(B, "e2m1", axis=0)
-    swapped = cubesim.MXArray(a.elements[:, np.arange(200) ^ 1], a.scales)
-    assert diagnose(mx_matmul(swapped, b), mx_matmul, a, b).cause == "swapped_nibbles"
-    shifted = cubesim.MXArray.from_block_scales(b.elements, np.roll(b.block_scales()[:7], -1, 0), 0)
-    diagnosis = diagnose(mx_matmul(a, shifted), mx_matmul, a, b)
-    assert diagnosis.cause == "shifted_mx_scales"
-    assert "scales of b were read 1 block too late" in diagnosis.explanation
-
-
-def test_sparse_faults():
-    a, w = cast(widen(A) * 30, "int8"), np.zeros((80, 200), np.int8)
-    w[:, 3::4] = cast(widen(B[::4].T) * 30, "int8")
-    weights = cubesim.sparse_compress(w)
-    diagnosis = diagnose(matmul(a, np.roll(w, -3, 1).T), sparse_matmul, a, weights)
-    assert diagnosis.cause == "wrong_sparse_indices"
-    moved = w.copy()
-    moved[17, 41], moved[17, 43] = w[17, 43], 0
-    diagnosis = diagnose(matmul(a, moved.T), sparse_matmul, a, w)
-    assert (diagnosis.cause, diagnosis.region[1]) == ("wrong_sparse_indices", slice(17, 18))
-    assert "[17, 43] was multiplied by k = 41" in diagnosis.explanation
-
-
-def test_lerp_faults():
-    start, end, weight = A, normal("fp16", 48, 200, seed=1), np.float16(0.3)
-    outputs = {
-        "chip": lerp(start, end, 0.3, chip="950"),
-        "swapped_operands": lerp(end, start, 0.3),
-        "output_precision": start + weight * (end - start),
-        "truncated_output": cast(widen(start) + weight * (widen(end) - start), "fp16", rounding="truncate"),
-    }
-    assert [diagnose(output, lerp, start, end, 0.3).cause for output in outputs.values()] == list(outputs)
-    wide = start.astype(np.float32), end.astype(np.float32)
-    assert diagnose(lerp(*wide, 0.3, chip="950"), lerp, *wide, 0.3).verdict == "rounding"
-
-
-def test_the_textbook_lerp_in_16_bits_is_named():
-    start, end, weight = normal("fp16", 8, 40), normal("fp16", 8, 40, seed=1), np.float16(0.75)
-    assert diagnose(start + weight * (end - start), lerp, start, end, weight).cause == "output_precision"
 
 
 def test_causes_that_the_data_cannot_tell_apart_are_all_listed():
@@ -297,12 +216,6 @@ def test_the_command_reads_mx_scales_in_their_operand_s_order(tmp_path, monkeypa
     assert main(f"{command} nk.bin:200x{n}:transposed --b-scale nk_s.bin:{n}x4x2".split()) == 0
     assert main(f"{command} kn.bin:200x{n} --b-scale kn.bin".split()) == 2
     assert f"--b-scale must be 4x{n}x2 bytes" in capsys.readouterr().err
-
-
-def test_an_int32_sum_that_wraps_is_named():
-    a, b, bias = np.int8([[1]]), np.int8([[2]]), np.int32([2**31 - 1])
-    diagnosis = diagnose(a.astype(np.int32) @ b + bias, matmul, a, b, bias)
-    assert (diagnosis.cause, "wrapped" in diagnosis.explanation) == ("saturated_output", True)
 
 
 def test_one_arbitrary_value_is_seldom_given_a_cause():

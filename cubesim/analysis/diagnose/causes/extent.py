@@ -1,0 +1,117 @@
+"""Which of all the wrong elements a hypothesis explains, and whether that is more than chance."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.hypothesis import Fit, fit
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Mismatch, Patch
+from cubesim.analysis.diagnose.causes.trials import Trial
+from cubesim.formats.blocks import blocks
+from cubesim.report.display import counted
+
+_CHUNK_ELEMENTS = 1 << 16
+_AFFORDABLE = 1 << 32  # wrong elements times their cost
+_COST = 1024  # of an element, beside that of its K products
+_FEWEST_BITS, _FEWEST_LOCAL_BITS = 4, 20  # of evidence to spare; more if the right elements lack the fault
+_FEW_SPACINGS = 8
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The elements of one fault."""
+
+    packed: np.ndarray  # a bit for each element of the output
+    count: int
+    checked: int = 0  # elements that the hypothesis was computed for
+    identical: int = 0  # of those, the ones with the device's bits
+    words: str = ""  # the support, if it is not by reproducing them
+
+    @classmethod
+    def of_rest(cls, mismatch: Mismatch, words: str) -> "Extent":
+        """Take all that is left."""
+        extent = cls(np.packbits(mismatch.wrong), int(np.count_nonzero(mismatch.wrong)), words=words)
+        mismatch.wrong[...] = False
+        return extent
+
+    def mask(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.unpackbits(self.packed, count=math.prod(shape)).view(bool).reshape(shape)
+
+    def support(self, total: int) -> str:
+        if self.words:
+            return self.words
+        if self.checked < self.count:
+            elements = f"the {self.checked:,} that were tried of {counted(self.count, 'wrong element')}"
+        elif self.count < total:
+            elements = f"{self.count:,} of the {total:,} wrong elements"
+        else:
+            elements = "the wrong element" if total == 1 else f"all {counted(total, 'wrong element')}"
+        return (
+            f"That reproduces {elements} {'bit for bit' if self.identical >= self.checked else 'to within rounding'}."
+        )
+
+
+def extent_of(trial: Trial, mismatch: Mismatch) -> Extent | None:
+    """Try a hypothesis on every wrong element. If the evidence is enough, those that it explains are wrong no more."""
+    hypothesis, taken = trial.hypothesis, np.zeros(mismatch.wrong.shape, bool)
+    work = int(np.count_nonzero(mismatch.wrong)) * (_COST + trial.patch.matrix.k)
+    every = 1 + work // _AFFORDABLE
+    checked, identical, evidence, witnesses = 0, 0, 0.0, set()
+    for chunk in _chunks(trial, mismatch):
+        patch = chunk.thinned(1 + len(chunk.rows) // every, len(chunk.columns))
+        result = fit(hypothesis, patch)
+        if result is None or not (own := _own(patch, result)).any():
+            continue
+        if patch is not chunk and not np.array_equal(own, patch.wrong):
+            patch, result = chunk, fit(hypothesis, chunk) or result
+            own = _own(patch, result)
+        taken.reshape(-1)[chunk.points[own if patch is chunk else chunk.wrong]] = True
+        checked += int(own.sum())
+        identical += int(result.identical[own].sum())
+        evidence += result.bits * np.count_nonzero(own)
+        witnesses.update(patch.unrounded[own][:64].tolist())
+    if not checked:
+        return None
+    bits = evidence / checked
+    # Where the errors are a few last places, equal values round alike, and count once.
+    evidence = evidence if bits > math.log2(_FEW_SPACINGS) or len(witnesses) >= 64 else bits * len(witnesses)
+    exact_everywhere = trial.whole and identical == checked and not hypothesis.freedom
+    spare = 0 if exact_everywhere else _FEWEST_BITS if trial.whole else _FEWEST_LOCAL_BITS
+    if evidence < hypothesis.freedom + spare:
+        return None
+    mismatch.wrong[taken] = False
+    return Extent(np.packbits(taken), int(np.count_nonzero(taken)), checked, identical)
+
+
+def _chunks(trial: Trial, mismatch: Mismatch) -> Iterator[Patch]:
+    """Patches that cover the wrong elements, each once."""
+    unseen = mismatch.wrong.copy()
+    for matrix in (*mismatch.products, mismatch.plain):
+        wrong = matrix.view(unseen) if all(matrix.shape) else np.zeros((0, 0), bool)
+        rows = np.flatnonzero(wrong.any(1))
+        if not len(rows):
+            continue
+        height = min(matrix.most_lines, max(256, _CHUNK_ELEMENTS // matrix.shape[1]))
+        for band in blocks(len(rows), height):
+            columns = np.flatnonzero(wrong[rows[band]].any(0))
+            for part in blocks(len(columns), min(matrix.most_lines, _CHUNK_ELEMENTS // len(rows[band]))):
+                yield Patch(mismatch, matrix, rows[band], columns[part], trial.patch.earlier)
+        wrong[...] = False
+
+
+def _own(patch: Patch, result: Fit) -> np.ndarray:
+    """The wrong elements that it explains, less lone hits among others' and plus lone misses among its own."""
+    explained = result.explained & patch.wrong
+    if np.array_equal(explained, patch.wrong):
+        return explained
+    shares = []
+    for axis, lines in enumerate((patch.rows, patch.columns)):
+        _, starts, lengths = np.unique(lines // FRACTAL, return_index=True, return_counts=True)
+        hits, wrong = (np.add.reduceat(x, starts, axis, np.int32) for x in (explained, patch.wrong))
+        # A line with one wrong element has no say.
+        shares.append(np.where(wrong > 1, hits / wrong, np.nan).repeat(lengths, axis))
+    likely = ~(np.fmax(*shares) < 0.5)
+    surrounded = (np.fmin(*shares) >= 0.75) & result.near
+    return patch.wrong & (explained & likely | surrounded)

@@ -1,0 +1,147 @@
+"""A mistake that can be tried by running the call again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
+from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Patch, values_at
+from cubesim.formats.arrays import format_of
+from cubesim.formats.convert import cast, widen
+from cubesim.formats.mx import MXArray
+from cubesim.hardware.sparsity import SparseWeights
+from cubesim.ops.invocation import Invocation
+from cubesim.ops.traits import Arguments
+
+_SMALL_OUTPUT, _SMALL_WORK = 1 << 18, 1 << 24
+
+
+@dataclass(frozen=True)
+class Guess:
+    """The result is what `run` gives, or else the call with `changes`.
+
+    With a `baseline`, it is the right result plus `weight` times what `changes` give beyond that: this reaches
+    operands that no dtype could hold, such as a bias taken twice.
+    """
+
+    cause: Cause
+    explanation: str
+    changes: Callable[[], Arguments] = dict
+    run: Callable[[], Any] | None = None
+    baseline: Callable[[], Arguments] | None = None
+    weight: float = 1
+    freedom: float = 0
+    second_choice: bool = False
+    keeps_form: bool = True  # only values change, so the changed call's products tell all
+
+    def result(self, invocation: Invocation) -> Any:
+        if self.run:
+            return self.run()
+        changed = invocation.changed(**self.changes()).run()
+        if self.baseline is None:
+            return changed
+        right, baseline = invocation.run(), invocation.changed(**self.baseline()).run()
+        if not isinstance(right, np.ndarray):
+            return right
+        return cast(widen(right) + self.weight * (widen(changed) - widen(baseline)), right.dtype)
+
+    def hypothesis(self, mismatch: Mismatch) -> Hypothesis:
+        """Nothing is computed until it is tried."""
+        changed = _Variant(mismatch, self, self.changes)
+        baseline = self.baseline and _Variant(mismatch, self, self.baseline)
+
+        def predict(patch: Patch) -> np.ndarray | None:
+            values = changed.at(patch)
+            if baseline is None or values is None:
+                return values
+            others = baseline.at(patch)
+            return None if others is None else patch.unrounded + self.weight * (values - others)
+
+        # The calls that it is made up of round their own results, and perhaps their operands.
+        inexact = baseline and not mismatch.format.is_integer
+        precision = 2.0 ** -min(mismatch.format.fraction_bits, 20) if inexact else 0
+        final = not baseline and not self.keeps_form and not self.run
+        return Hypothesis(self.cause, self.explanation, predict, "", self.freedom, final, precision, self.second_choice)
+
+
+class _Variant:
+    """A changed call: run whole if that is cheap or the only way, and otherwise computed patch by patch."""
+
+    def __init__(self, mismatch: Mismatch, guess: Guess, changes: Callable[[], Arguments]) -> None:
+        self.mismatch, self.guess, self.changes = mismatch, guess, changes
+        invocation, size = mismatch.invocation, mismatch.expected.size
+        plain = guess.keeps_form and not guess.run and invocation is not None
+        small = size <= _SMALL_OUTPUT and invocation is not None and size * invocation.plan.depth <= _SMALL_WORK
+        self.by_products = plain and not small and bool(mismatch.products) and invocation.call.tape is None  # type: ignore[union-attr]
+        self.unrounded = plain and small  # type: ignore[union-attr]
+
+    @cached_property
+    def invocation(self) -> Invocation:
+        assert self.mismatch.invocation
+        return self.mismatch.invocation.changed(**self.changes())
+
+    @cached_property
+    def whole(self) -> np.ndarray | None:
+        if self.guess.run:
+            result = self.guess.run()
+        else:
+            call = self.invocation.call
+            result = call.accumulators() if self.unrounded and call.accumulators else call.run()
+            del self.invocation  # its operands are needed no more
+        return np.asarray(result) if np.size(result) == self.mismatch.expected.size else None
+
+    def at(self, patch: Patch) -> np.ndarray | None:
+        if not self.by_products:
+            return None if self.whole is None else values_at(self.whole, patch.points)
+        if patch.matrix.form is None or (matrix := self.matrix(patch.matrix.number)) is None:
+            return None
+        return patch.unrounded + replace(patch, matrix=matrix).total - patch.total
+
+    def matrix(self, number: int) -> Matrix | None:
+        products, own = self.invocation.call.products, self.mismatch.products[number]
+        form = next(islice(products(), number, None), None) if products else None
+        return replace(own, form=form) if form else None
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An argument's elements as they lie in memory."""
+
+    name: str
+    argument: Any
+
+    @property
+    def _field(self) -> str | None:
+        return (
+            "elements"
+            if isinstance(self.argument, MXArray)
+            else "values"
+            if isinstance(self.argument, SparseWeights)
+            else None
+        )
+
+    @property
+    def array(self) -> np.ndarray:
+        return getattr(self.argument, self._field) if self._field else self.argument
+
+    @property
+    def is_float(self) -> bool:
+        return self.array.dtype != bool and not format_of(self.array, self.name).is_integer
+
+    def with_elements(self, change: Callable[..., np.ndarray], *settings: Any) -> Arguments:
+        elements = change(*settings, self.array)
+        return {self.name: replace(self.argument, **{self._field: elements}) if self._field else elements}
+
+    def guess(self, cause: Cause, explanation: str, change: Callable[..., np.ndarray], *settings: Any) -> Guess:
+        """The argument was `change(*settings, its elements)`."""
+        return Guess(cause, explanation, partial(self.with_elements, change, *settings))
+
+
+def buffers_of(invocation: Invocation) -> list[Buffer]:
+    kinds = np.ndarray | MXArray | SparseWeights
+    return [Buffer(name, x) for name, x in invocation.arguments.items() if isinstance(x, kinds) and 0 not in x.shape]

@@ -1,0 +1,195 @@
+"""Guesses that the right elements were read, but taken for other values."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations, product
+from typing import Any
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.guesses.addressing import operands
+from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of
+from cubesim.formats.arrays import bits_of, format_of
+from cubesim.formats.blocks import in_blocks
+from cubesim.formats.catalog import BFLOAT16, E1M2, E2M1, E4M3, E5M2, FLOAT16, FLOAT32, Format, Rounding
+from cubesim.formats.convert import cast, convert, widen
+from cubesim.formats.rounding import Conversion
+from cubesim.ops.invocation import Invocation
+from cubesim.ops.traits import Arguments
+
+_LOOKALIKES = {FLOAT16: BFLOAT16, BFLOAT16: FLOAT16, E4M3: E5M2, E5M2: E4M3, E2M1: E1M2, E1M2: E2M1}
+NARROWINGS = {
+    "rounded to float16": Conversion(FLOAT16),
+    "rounded to bfloat16": Conversion(BFLOAT16),
+    "truncated to bfloat16": Conversion(BFLOAT16, Rounding.TRUNCATE),
+    "truncated to float16": Conversion(FLOAT16, Rounding.TRUNCATE),
+}
+# The order of eight nibbles in a word, as weight packers and unpackers for vector units have it.
+_NIBBLE_ORDERS = {
+    "reversed": (7, 6, 5, 4, 3, 2, 1, 0),
+    "interleaved": (0, 2, 4, 6, 1, 3, 5, 7),
+    "de-interleaved": (0, 4, 1, 5, 2, 6, 3, 7),
+}
+
+
+def _format(buffer: Buffer) -> Format:
+    return format_of(buffer.array, buffer.name)
+
+
+def _all(buffers: tuple[Buffer, ...], change: Callable[..., np.ndarray], *settings: Any) -> Arguments:
+    return {name: x for buffer in buffers for name, x in buffer.with_elements(change, *settings).items()}
+
+
+def _each_and_all(buffers: list[Buffer]) -> Iterator[tuple[str, tuple[Buffer, ...]]]:
+    for chosen in [tuple(buffers)] * (len(buffers) > 1) + [(each,) for each in buffers]:
+        yield " and ".join(each.name for each in chosen), chosen
+
+
+def narrowed(step: Conversion, x: np.ndarray) -> np.ndarray:
+    return cast(convert(x, step, to=FLOAT32), x.dtype)
+
+
+def precisions(invocation: Invocation) -> Iterator[Guess]:
+    floats = [
+        each
+        for each in operands(invocation)
+        if each.is_float and 16 <= _format(each).bits <= 32 and each.name not in invocation.call.roles.scales
+    ]
+    for names, chosen in _each_and_all(floats):
+        formats = set(map(_format, chosen))
+        flush = Conversion(min(formats, key=lambda format: format.bits), flush=True)
+        for words, step in (*NARROWINGS.items(), ("flushed to zero where subnormal", flush)):
+            if step.flush or (formats != {step.format} and (step.rounding is Rounding.EVEN or FLOAT32 in formats)):
+                yield Guess(
+                    Cause.OPERAND_PRECISION,
+                    f"The values of {names} were {words}",
+                    partial(_all, chosen, narrowed, step),
+                )
+    if wide := tuple(each for each in floats if _format(each) == FLOAT32):
+        sums = invocation.plan.depth > 1 and not invocation.call.roles.factors
+        for format in (FLOAT16, BFLOAT16):
+            changes = partial(_all, wide, lambda format, x: cast(x, format), format)
+            yield Guess(
+                Cause.NARROW_ACCUMULATOR if sums else Cause.OUTPUT_PRECISION,
+                f"The operator ran in {format}",
+                changes,
+                keeps_form=False,
+                second_choice=not sums,
+            )
+
+
+def encodings(invocation: Invocation) -> Iterator[Guess]:
+    numbers = [each for each in operands(invocation) if each.array.dtype != bool]
+    yield from _nibbles([each for each in numbers if _format(each).bits == 4])
+    for buffer in (each for each in numbers if _format(each).is_integer and _format(each).signed):
+        name, bits = buffer.name, _format(buffer).bits
+        zeros = partial(buffer.with_elements, np.zeros_like)
+        negatives = partial(buffer.with_elements, lambda x: (widen(x, FLOAT32) < 0).astype(np.int8).view(x.dtype))
+        yield Guess(
+            Cause.UNSIGNED_OPERAND, f"Operand {name} was read as unsigned", negatives, baseline=zeros, weight=2**bits
+        )
+        explanation = f"The sign bits of {name} were flipped, as if it were stored with an offset of {2 ** (bits - 1)}"
+        yield buffer.guess(
+            Cause.UNSIGNED_OPERAND, explanation, lambda sign, x: (bits_of(x) ^ sign).view(x.dtype), 2 ** (bits - 1)
+        )
+        ones = partial(buffer.with_elements, np.ones_like)
+        for offset in (2 ** (bits - 1), -(2 ** (bits - 1)), 1, -1):
+            cause = Cause.UNSIGNED_OPERAND if offset > 1 else Cause.WRONG_ZERO_POINT
+            yield Guess(cause, f"Operand {name} was read with {offset} added", ones, baseline=zeros, weight=offset)
+    if len(integers := [each for each in numbers if _format(each).bits == 4 and _format(each).is_integer]) == 2:
+        changes = partial(_all, tuple(integers), lambda x: (bits_of(x) & 15).view(np.int8))
+        yield Guess(Cause.UNSIGNED_OPERAND, "Both operands were read as unsigned", changes, keeps_form=False)
+    for format in dict.fromkeys(map(_format, numbers)):
+        if other := _LOOKALIKES.get(format):
+            for names, chosen in _each_and_all([each for each in numbers if _format(each) == format]):
+                # The cube mixes few formats, so a lone operand keeps its own, as far as that holds the values.
+                change = (
+                    (lambda other, x: x.view(other.dtype))
+                    if len(chosen) > 1 or format.bits == 8
+                    else lambda other, x: cast(x.view(other.dtype), x.dtype)
+                )
+                yield Guess(
+                    Cause.OPERAND_FORMAT,
+                    f"The bits of {names} were read as {other}",
+                    partial(_all, chosen, change, other),
+                    keeps_form=False,
+                )
+
+
+def _nibbles(buffers: list[Buffer]) -> Iterator[Guess]:
+    ways = {"along its rows": -1, "down its columns": -2}
+    options = [
+        [None, *((buffer, way) for way, axis in ways.items() if -axis <= buffer.array.ndim)] for buffer in buffers
+    ]
+    for choice in product(*options):
+        if swaps := [each for each in choice if each]:
+            names = " and ".join(f"{buffer.name} ({way})" for buffer, way in swaps)
+            changes = partial(
+                lambda swaps: {
+                    name: x
+                    for buffer, way in swaps
+                    for name, x in buffer.with_elements(_reordered, (1, 0), ways[way]).items()
+                },
+                swaps,
+            )
+            yield Guess(Cause.SWAPPED_NIBBLES, f"The two nibbles of each byte were swapped in {names}", changes)
+    for buffer in (each for each in buffers if each.array.ndim > 1):
+        for (way, axis), (other, _) in zip(ways.items(), reversed(ways.items()), strict=True):
+            name, length = buffer.name, buffer.array.shape[axis]
+            if not buffer.array.shape[-1] % 2 and not buffer.array.shape[-2] % 2:
+                yield buffer.guess(
+                    Cause.PACKING_AXIS, f"Operand {name} was packed {way}, but unpacked {other}", _repacked, axis
+                )
+            for words, order in _NIBBLE_ORDERS.items():
+                yield buffer.guess(
+                    Cause.PACKING_AXIS, f"Each eight nibbles of {name} ({way}) were {words}", _reordered, order, axis
+                )
+            for size in (size for size in dict.fromkeys((length, 32, 64, 128)) if 2 < size <= length and not size % 2):
+                halves = np.arange(size).reshape(-1, 2).T.reshape(-1)
+                yield buffer.guess(
+                    Cause.PACKING_AXIS,
+                    f"Of each {size} elements of {name} ({way}), the low nibbles were unpacked first",
+                    _reordered,
+                    halves,
+                    axis,
+                )
+                yield buffer.guess(
+                    Cause.PACKING_AXIS,
+                    f"Of each {size} elements of {name} ({way}), the first half was packed into the low nibbles",
+                    _reordered,
+                    np.argsort(halves),
+                    axis,
+                )
+
+
+def _reordered(order: Any, axis: int, x: np.ndarray) -> np.ndarray:
+    """Each run of `len(order)` elements along an axis in that order. Zeros complete the last run."""
+    runs = in_blocks(np.moveaxis(bits_of(x), axis, -1), len(order))[..., order]
+    return np.moveaxis(runs.reshape(*runs.shape[:-2], -1)[..., : x.shape[axis]], -1, axis).view(x.dtype)
+
+
+def _repacked(axis: int, x: np.ndarray) -> np.ndarray:
+    """Packed in pairs along `axis`, with the bytes then taken as pairs along the other one."""
+    *batch, height, width = x.shape
+    if axis == -2:
+        return x.reshape(*batch, height // 2, 2, width).swapaxes(-1, -2).reshape(x.shape)
+    return x.reshape(*batch, height // 2, width, 2).swapaxes(-1, -2).reshape(x.shape)
+
+
+def exchanges(invocation: Invocation) -> Iterator[Guess]:
+    plain = [each for each in buffers_of(invocation) if isinstance(each.argument, np.ndarray)]
+    for first, second in combinations(plain, 2):
+        x, y = first.array, second.array
+        if (x.shape, x.dtype) == (y.shape, y.dtype):
+            yield Guess(
+                Cause.SWAPPED_OPERANDS,
+                f"The operands {first.name} and {second.name} were exchanged",
+                partial(dict, {first.name: y, second.name: x}),
+            )
+            for lost, used in ((first, second), (second, first)):
+                yield Guess(
+                    Cause.SWAPPED_OPERANDS,
+                    f"Operand {used.name} was read in place of {lost.name}",
+                    partial(dict, {lost.name: used.array}),
+                )

@@ -1,0 +1,192 @@
+"""Guesses about the small arguments: biases, scales and MX scales."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.guesses.addressing import taken
+from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of
+from cubesim.analysis.diagnose.causes.guesses.operand_values import NARROWINGS, narrowed
+from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
+from cubesim.formats.arrays import bits_of
+from cubesim.formats.blocks import ceil_div
+from cubesim.formats.catalog import FLOAT32, Rounding, with_fraction_bits
+from cubesim.formats.convert import cast, widen
+from cubesim.formats.mx import MXArray
+from cubesim.formats.rounding import Conversion
+from cubesim.ops.invocation import Invocation
+
+_SCALE_ROUNDINGS = NARROWINGS | {
+    "truncated to 19 bits, as Fixpipe's are": Conversion(with_fraction_bits(FLOAT32, 10), Rounding.TRUNCATE),
+    "rounded down to a power of two": Conversion(with_fraction_bits(FLOAT32, 0), Rounding.TRUNCATE),
+}
+_MOST_COPIES = 8
+_E8M0_ONE = 127
+
+
+def _in_role(invocation: Invocation, names: tuple[str, ...]) -> Iterator[Buffer]:
+    """Numbers and lists count as arrays."""
+    for name in names:
+        x = invocation.with_defaults.get(name)
+        x = np.asarray(x, np.float32) if isinstance(x, int | float | list) else x
+        if isinstance(x, np.ndarray | np.generic) and x.size:
+            yield Buffer(name, np.asarray(x))
+
+
+def _computed(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
+    return cast(function(widen(x)), x.dtype)
+
+
+def whole_vectors(invocation: Invocation) -> Iterator[Guess]:
+    """A bias or a scale that is missing, taken twice or rounded."""
+    roles = invocation.call.roles
+    for bias in _in_role(invocation, roles.addends):
+        label = f"The addend {bias.name}"
+        absent = bias.guess(Cause.MISSING_BIAS, f"{label} is missing", np.zeros_like)
+        yield absent
+        for copies in (*range(2, _MOST_COPIES + 1), -1):
+            words = {-1: "subtracted", 2: "added twice"}.get(copies, f"added {copies} times")
+            cause = Cause.DOUBLED_BIAS if copies > 0 else Cause.MISPLACED_BIAS
+            if copies <= 2 or not invocation.call.products:  # otherwise the number is solved for
+                yield replace(absent, cause=cause, explanation=f"{label} was {words}", baseline=dict, weight=1 - copies)
+        if roles.factors and not roles.scales and bias.is_float and not roles.outputs:
+            yield Guess(
+                Cause.LATE_BIAS,
+                f"{label} was added after the sum was rounded to {invocation.plan.format}",
+                run=partial(_late, invocation, bias, absent),
+            )
+        if bias.array.dtype == np.float32:
+            for words, step in list(NARROWINGS.items())[:2]:
+                yield bias.guess(Cause.OPERAND_PRECISION, f"{label} was {words}", narrowed, step)
+    for scale in (each for each in _in_role(invocation, roles.scales) if each.is_float and (each.array != 1).any()):
+        label = f"The scale {scale.name}"
+        yield scale.guess(Cause.MISSING_SCALE, f"{label} was not applied", np.ones_like)
+        yield scale.guess(Cause.WRONG_SCALE, f"{label} was applied twice", _computed, np.square)
+        yield scale.guess(
+            Cause.WRONG_SCALE, f"{label} divided where it should multiply, or the reverse", _computed, np.reciprocal
+        )
+        for words, step in _SCALE_ROUNDINGS.items():
+            yield scale.guess(Cause.ROUNDED_SCALE, f"{label} was {words}", narrowed, step)
+    if len(floats := [each for each in _in_role(invocation, roles.scales) if each.is_float]) > 1:
+        for words, step in _SCALE_ROUNDINGS.items():
+            changes = partial(lambda step: {each.name: narrowed(step, each.array) for each in floats}, step)
+            yield Guess(Cause.ROUNDED_SCALE, f"All the scales were {words}", changes, second_choice=True)
+
+
+def _late(invocation: Invocation, bias: Buffer, absent: Guess) -> np.ndarray:
+    sums, values = absent.result(invocation), widen(bias.array, FLOAT32)
+    values = values.reshape(-1, *[1] * invocation.call.roles.image_rank) if values.ndim == 1 else values
+    fits = values.ndim <= sums.ndim and all(
+        own in (1, extent) for own, extent in zip(values.shape[::-1], sums.shape[::-1], strict=False)
+    )
+    return cast(widen(sums, FLOAT32) + values, sums.dtype) if fits else sums
+
+
+def misplaced_vectors(invocation: Invocation) -> Iterator[Guess]:
+    roles = invocation.call.roles
+    for cause, names in ((Cause.MISPLACED_SCALE, roles.scales), (Cause.MISPLACED_BIAS, roles.addends)):
+        for buffer in _in_role(invocation, names):
+            x = buffer.array
+            for axis in (axis for axis in range(x.ndim) if x.shape[axis] > 1):
+                where = f" along its axis {axis}" if x.ndim > 1 else ""
+                for words, indices in _misreadings(x.shape[axis], buffer.name):
+                    yield buffer.guess(cause, f"{words}{where}", taken, axis, indices)
+            if (
+                x.ndim == 1
+                and len(shape := invocation.plan.shape) > 1
+                and x.size == shape[-1]
+                and cause is Cause.MISPLACED_BIAS
+                and not roles.outputs
+            ):
+                yield Guess(
+                    cause,
+                    f"The addend {buffer.name} was added by row instead of by column",
+                    run=partial(_by_row, invocation, buffer),
+                )
+
+
+def _by_row(invocation: Invocation, bias: Buffer) -> np.ndarray:
+    call = invocation.changed(**bias.with_elements(np.zeros_like)).call
+    sums = (call.accumulators or call.run)()
+    sums = sums if sums.dtype == np.int32 else widen(sums, FLOAT32)
+    return sums + cast(taken(0, np.arange(sums.shape[-2]), bias.array), sums.dtype)[:, None]
+
+
+def _misreadings(length: int, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    own = np.arange(length)
+    yield f"The first value of {name} was used throughout", 0 * own
+    yield f"The last value of {name} was used throughout", 0 * own + length - 1
+    for size in (size for size in (2, 8, *TILE_SIZES) if size < length):
+        yield f"Every tile of {size} took its values from {name}[0:{size}]", own % size
+        yield f"Every tile of {size} took the first of its values of {name}", own // size * size
+        yield (
+            f"Every tile of {size} took the values of {name} of the tile before",
+            np.where(own < size, own, own - size),
+        )
+    for shift in (1, -1):
+        for indices in (own + shift, (own + shift) % length):
+            yield f"The values of {name} were read one too {'late' if shift > 0 else 'early'}", indices
+    yield f"The index into {name} ran at half speed", own // 2
+    yield f"The index into {name} ran at double speed", own * 2
+
+
+def mx_scales(invocation: Invocation) -> Iterator[Guess]:
+    operands = {each.name: each.argument for each in buffers_of(invocation) if isinstance(each.argument, MXArray)}
+    variants = {name: dict(_scale_variants(x)) for name, x in operands.items()}
+
+    def changes(names: list[str], key: Any) -> dict[str, MXArray]:
+        return {name: variants[name][key]() for name in names}
+
+    for names in [*([name] for name in operands), *([list(operands)] if len(operands) > 1 else [])]:
+        for key in (key for key in variants[names[0]] if all(key in variants[name] for name in names)):
+            cause = Cause.MISSING_SCALE if key[0] == "not applied" else Cause.SHIFTED_MX_SCALES
+            yield Guess(cause, f"The MX scales of {' and '.join(names)} were {key[0]}", partial(changes, names, key))
+
+
+def _scale_variants(x: MXArray) -> Iterator[tuple[tuple[str, object], Callable[[], MXArray]]]:
+    """By what happened to them, and what came in at the edge."""
+    stored, scales = bits_of(x.scales), x.paired_scales()
+    blocks = np.arange(ceil_div(x.shape[x.axis], x.block_size))
+
+    def by_block(values: np.ndarray) -> MXArray:
+        return MXArray.from_block_scales(x.elements, values, x.axis, x.block_size)
+
+    def picked(picks: np.ndarray, fill: int | None = None) -> MXArray:
+        values = scales.take(picks, x.axis, mode="clip")
+        beyond = ((picks < 0) | (picks >= len(blocks))).reshape(-1, *[1] * (x.ndim - 1 - x.axis))
+        return by_block(values if fill is None else np.where(beyond, np.uint8(fill), values))
+
+    def moved(move: Callable[..., np.ndarray], *settings: Any) -> Callable[[], MXArray]:
+        return lambda: replace(x, scales=move(stored, *settings))
+
+    yield ("not applied", ""), moved(np.full_like, _E8M0_ONE)
+    for shift in (1, -1, 2, -2):
+        plural = "s" if abs(shift) > 1 else ""
+        words, picks = f"read {abs(shift)} block{plural} too {'late' if shift > 0 else 'early'} along K", blocks + shift
+        for edge, wrapped in enumerate(
+            (picks % len(blocks), np.clip(picks, 0, len(blocks) - 1), picks % scales.shape[x.axis])
+        ):
+            yield (words, edge), partial(picked, wrapped)
+        for fill in (0, _E8M0_ONE):
+            yield (words, str(fill)), partial(picked, picks, fill)
+        yield (
+            (f"read from an address {abs(shift)} byte{plural} too {'far' if shift > 0 else 'early'}", ""),
+            moved(np.roll, -shift),
+        )
+    yield ("swapped within each pair", ""), moved(np.flip, -1)
+    yield ("taken from the first of each pair", ""), partial(picked, blocks // 2 * 2)
+    yield ("read at half speed along K", ""), partial(picked, blocks // 2)
+    for count in (count for count in (1, 2, 4, 8, 16) if count < len(blocks)):
+        yield (f"read again and again from the first {count * x.block_size} of K", ""), partial(picked, blocks % count)
+    yield ("stored one per block but read in pairs", ""), lambda: replace(x, scales=scales.reshape(stored.shape))
+    yield ("stored in pairs but read one per block", ""), lambda: by_block(stored.reshape(scales.shape))
+    if x.ndim > 1:
+        across = x.ndim - 1 if x.axis == x.ndim - 2 else x.ndim - 2
+        for shift in (1, -1):
+            words = f"taken from the {'next' if shift > 0 else 'previous'} {'column' if across > x.axis else 'row'}"
+            yield (words, ""), moved(np.roll, -shift, across)
+        yield ("stored transposed", ""), lambda: replace(x, scales=stored.swapaxes(-2, -3).reshape(stored.shape))

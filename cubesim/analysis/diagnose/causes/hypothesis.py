@@ -1,0 +1,117 @@
+"""What the device may have done, and the test that this must pass on a patch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.mismatch import Patch, Predict, finite, rms
+
+FITTED = 16  # bits of freedom in one number that is read off the data
+_GROSS = 8  # an error of this many units says nothing about the right elements beside it
+_CAP = 2  # units that one misfit counts for
+_LEAST_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """`predict` gives a patch's values before the output's rounding, or None where the hypothesis does not apply.
+
+    Without `predict`, the solver has itself tested its patch, and `support` says how.
+    """
+
+    cause: Cause
+    explanation: str
+    predict: Predict | None = None
+    support: str = ""
+    freedom: float = 0  # bits of choice that went into fitting it, which the evidence must outweigh
+    final: bool = False  # its values are rounded already
+    precision: float = 0  # the relative error of the change that it predicts
+    second_choice: bool = False  # it loses to any other that fits as well
+    flexible: bool = False  # it is fitted anew to each patch
+
+
+Solver: TypeAlias = Callable[[Patch], Iterator[Hypothesis]]
+
+
+class Fit(NamedTuple):
+    """A hypothesis against the device, on one patch. Gaps are in units of the output's spacing plus legal noise."""
+
+    holds: bool
+    explained: np.ndarray  # the elements, wrong or not, that it brings within rounding
+    near: np.ndarray  # or nearly so
+    identical: np.ndarray
+    misfit: float  # the mean square of the gaps
+    left: float  # the share of the error's size that remains
+    bits: float  # how unlikely it is that a false hypothesis hits one wrong element
+
+
+def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
+    assert hypothesis.predict
+    values = hypothesis.predict(patch)
+    if values is None or not patch.wrong.any():
+        return None
+    values = np.array(np.broadcast_to(values, patch.points.shape), np.float64)
+    rounded = values if hypothesis.final else patch.mismatch.rounded(values)
+    gaps, errors = _distance(patch.device, rounded), _distance(patch.device, patch.expected)
+    noise = _noise(hypothesis, patch, values)
+    unit = np.maximum(patch.spacing + noise, 1e-150)
+    explained = (gaps <= patch.spacing * (noise > 0) + 2 * noise) & ((gaps < errors) | (gaps <= noise) | ~patch.wrong)
+    gaps, errors = gaps / unit, errors / unit
+
+    typical = float(np.median(errors[patch.wrong]))
+    judged = patch.wrong if typical > _GROSS else np.ones_like(patch.wrong)
+    after, before = (np.minimum(x[judged], _CAP) for x in (gaps, errors))
+    # Two roundings of nearby values lie as far apart as those values, on average, whatever the spacing.
+    allowed = min(0.6 * (noise / unit)[judged].mean() + 0.08 * before.mean(), 0.7 * before.mean())
+    holds = after.mean() <= allowed and np.mean(after < _CAP) >= _LEAST_SHARE
+    usable = np.isfinite(errors) & judged
+    left = rms((gaps * unit)[usable]) / rms((errors * unit)[usable]) if usable.any() else 1
+    bits = np.minimum(np.log2(1 + np.maximum(errors[patch.wrong], 1)), FITTED).mean()
+    return Fit(
+        bool(holds),
+        explained,
+        gaps <= 2 * _CAP,
+        gaps == 0,
+        float(np.square(after).mean()),
+        float(np.fmin(left, 9)),
+        float(bits),
+    )
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    distance = abs(a - b)
+    if (undefined := np.isnan(distance)).any():
+        distance[undefined] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf)[undefined]
+    return distance
+
+
+def _noise(hypothesis: Hypothesis, patch: Patch, values: np.ndarray) -> np.ndarray:
+    """Legal noise grows and shrinks with the values that it is on."""
+    values, right, mismatch = finite(values), finite(patch.unrounded), patch.mismatch
+    few = np.s_[:: 1 + len(values) // 32, :: 1 + values.shape[1] // 32]
+    relative = (
+        min(float(finite(np.median(patch.noise[few]) / np.median(abs(right[few])))), 1 / 16) + hypothesis.precision
+    )
+    if not hypothesis.final and not mismatch.format.is_integer:
+        relative += 2.0**-23
+    change = abs(values - right)
+    shrinkage = np.fmin(4 * rms(values, 1) / rms(right, 1), 1)
+    noise = (patch.noise + relative * (change + rms(change, 1))) * shrinkage
+    return noise if hypothesis.final else noise + abs(right) * 2.0**-23 * (patch.noise > 0)
+
+
+def simplest(low: float, high: float) -> float:
+    """The shortest decimal in an interval."""
+    guesses = [float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 18)]
+    return next((guess for guess in guesses if low <= guess <= high), guesses[-1])
+
+
+def runs(indices: np.ndarray) -> str:
+    """Ascending indices as "0:16, 32:48 and 64:80"."""
+    parts = [f"{run[0]}:{run[-1] + 1}" for run in np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)]
+    if len(parts) > 4:
+        parts[3:] = [f"{len(parts) - 3} more ranges"]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))

@@ -1,0 +1,1 @@
+"""Each solver reads what the device did out of one patch of wrong elements, and yields hypotheses."""

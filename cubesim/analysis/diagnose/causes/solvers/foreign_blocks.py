@@ -1,0 +1,168 @@
+"""Find the K range that is missing, and look up what took its place: in other rows, columns or matrices."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Matrix, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.solvers.operand_blocks import FEWEST_POINTS, MOST_BLOCKS, SIGMAS, Centred
+from cubesim.formats.blocks import blocks, ceil_div
+from cubesim.ops.products import Product
+
+_NEIGHBOURS = 64
+_MOST_LOOKED_AT = 1 << 23  # elements of the operands, for one look-up
+_WITNESSES = 12
+MATRIX_CAUSES = {"expert": Cause.WRONG_EXPERT, "head": Cause.WRONG_HEAD}
+
+
+def other_matrices(patch: Patch) -> Iterator[Hypothesis]:
+    """One operand came from another batch, group or image."""
+    if patch.product is None or patch.points.size < 4:
+        return
+
+    def predict(other: Matrix, side: int, with_addend: bool, patch: Patch) -> np.ndarray | None:
+        form, lines = other.form, (patch.rows, patch.columns)[side]
+        if patch.product is None or patch.matrix.k != other.k or lines[-1] >= other.shape[side]:
+            return None
+        assert isinstance(form, Product)
+        left, right = (patch.factors[0], form.right(lines)) if side else (form.left(lines), patch.factors[1])
+        addend = patch.addend
+        if with_addend and form.addend and other.shape[0]:
+            addend = form.addend(np.minimum(patch.rows, other.shape[0] - 1), patch.columns)
+        return patch.unrounded + left @ right.T + addend - patch.total
+
+    few = patch.thinned(2, 4) if len(patch.columns) > 1 else patch.thinned(8, 1)
+    for other in patch.mismatch.neighbours(patch.matrix, _NEIGHBOURS):
+        for side, with_addend in ((1, False), (0, False), *[(1, True)] * bool(patch.product.addend)):
+            values = predict(other, side, with_addend, few)
+            if values is not None and rms(few.device - values) < rms(few.error) / 8:
+                name = patch.mismatch.operand_name(side)
+                explanation = f"Operand {name} was taken from {other.label.text}"
+                cause = MATRIX_CAUSES.get(other.label.kind, Cause.WRONG_BATCH)
+                yield Hypothesis(cause, explanation, partial(predict, other, side, with_addend), freedom=FITTED)
+
+
+def _missing_ranges(patch: Patch) -> list[tuple[slice, float]]:
+    """Aligned K ranges whose own products the output lacks, the likeliest first, and by how many standard errors."""
+    left, right, error = Centred.of(patch)
+    k = left.shape[1]
+    pulls = np.append(0, np.cumsum(np.einsum("rk,rk->k", left, error @ right)))
+    energies = np.append(0, np.cumsum(np.square(left).sum(0) * np.square(right).sum(0)))
+    edges = np.unique([*range(0, k, FRACTAL * ceil_div(k, FRACTAL * MOST_BLOCKS)), k])
+    gains = -2 * pulls - energies  # what the squared error loses if the products up to each k are put back
+    stop = int(np.argmax(gains[edges] - np.minimum.accumulate(gains[edges])))
+
+    def gain(ks: slice) -> float:
+        return gains[ks.stop] - gains[ks.start]
+
+    ranges = [slice(int(edges[gains[edges[: stop + 1]].argmin()]), int(edges[stop]))]
+    ranges += [max(blocks(k, size), key=gain) for size in TILE_SIZES if size < k]
+    found: list[tuple[slice, float]] = []
+    for ks in sorted(ranges, key=gain, reverse=True):
+        pull, energy = (x[ks.stop] - x[ks.start] for x in (pulls, energies))
+        if energy and 0.6 < -pull / energy < 1.5 and ks not in [each for each, _ in found]:
+            found.append((ks, float(-pull / np.sqrt(energy) / rms(error))))
+    return found[:3]
+
+
+def foreign_blocks(patch: Patch) -> Iterator[Hypothesis]:
+    """A K block of one operand came from other rows or columns, as a buffer of the tile before would."""
+    if patch.product is None or patch.points.size < FEWEST_POINTS:
+        return
+    k = patch.product.k
+    for ks in [ks for ks, _ in _missing_ranges(patch)] or [slice(0, k)]:
+        left, right = (x[:, ks] for x in patch.factors)
+        instead = patch.error + left @ right.T
+        for side, (wanted, partner) in enumerate(((instead, right), (instead.T, left))):
+            line = len(wanted) // 2
+            if len(partner) >= 4 and (
+                source := _look_up(patch, side, wanted[line, :_WITNESSES], partner[:_WITNESSES], ks)
+            ):
+                yield _foreign(
+                    patch, side, ks, source[0], source[1] - int((patch.rows, patch.columns)[side][line]), source[2]
+                )
+                return
+
+
+def _look_up(
+    patch: Patch, side: int, wanted: np.ndarray, partner: np.ndarray, ks: slice
+) -> tuple[Matrix, int, int] | None:
+    """The matrix, line and first k of the operand's run that gives `wanted` with `partner`."""
+    k, length, affordable = patch.matrix.k, ks.stop - ks.start, _MOST_LOOKED_AT
+    own = (patch.rows, patch.columns)[side][0]
+    for matrix in (patch.matrix, *patch.mismatch.neighbours(patch.matrix, 2)):
+        assert isinstance(matrix.form, Product)
+        nearest = np.argsort(abs(np.arange(matrix.shape[side]) - own))[: max(affordable // k, 0)]
+        affordable -= len(nearest) * k
+        for chunk in blocks(len(nearest), matrix.most_lines):
+            lines = finite((matrix.form.left, matrix.form.right)[side](nearest[chunk]))
+            starts = {ks.start, *range(0, k - length + 1, max(FRACTAL, length & -length))}
+            misfits = {
+                start: np.square(lines[:, start : start + length] @ partner.T - wanted).sum(1) for start in starts
+            }
+            start = min(misfits, key=lambda start: misfits[start].min())
+            if misfits[start].min() < wanted @ wanted / 1000:
+                return matrix, int(nearest[chunk][misfits[start].argmin()]), start
+    return None
+
+
+def _foreign(found: Patch, side: int, ks: slice, source: Matrix, shift: int, start: int) -> Hypothesis:
+    k, taken = found.matrix.k, slice(start, start + ks.stop - ks.start)
+
+    def predict(patch: Patch) -> np.ndarray | None:
+        matrix = patch.matrix if source is found.matrix else source
+        if not isinstance(matrix.form, Product) or patch.product is None or patch.matrix.k != k:
+            return None
+        lines = np.clip((patch.rows, patch.columns)[side] + shift, 0, matrix.shape[side] - 1)
+        change = (matrix.form.left, matrix.form.right)[side](lines)[:, taken] - patch.factors[side][:, ks]
+        error = change @ patch.factors[1 - side][:, ks].T
+        return patch.unrounded + (error.T if side else error)
+
+    name, line = found.mismatch.operand_name(side), ("row", "column")[side]
+    where = (
+        f"{abs(shift)} {line}{'s' if abs(shift) != 1 else ''} {'further on' if shift > 0 else 'back'}"
+        if shift
+        else f"the same {line}s"
+    )
+    where += "" if source is found.matrix else f" in {source.label.text}"
+    if ks.stop - ks.start == k:
+        return Hypothesis(Cause.WRONG_OFFSET, f"Operand {name} was read from {where}", predict, freedom=FITTED)
+    explanation = (
+        f"In place of its block k = {ks.start}:{ks.stop}, "
+        f"{name} gave k = {taken.start}:{taken.stop} from {where}, as a buffer of another tile would"
+    )
+    return Hypothesis(Cause.STALE_BUFFER, explanation, predict, freedom=2 * FITTED)
+
+
+def unknown_block(patch: Patch) -> Iterator[Hypothesis]:
+    """A K range was replaced by data that is not among the inputs."""
+    if patch.product is None or patch.points.size < FEWEST_POINTS:
+        return
+    k = patch.product.k
+    for ks, sigmas in _missing_ranges(patch)[:1]:
+        if sigmas < SIGMAS or ks.stop - ks.start > 0.75 * k:
+            return
+        left, right = (x[:, ks] for x in patch.factors)
+        instead, words = patch.error + left @ right.T, f"k = {ks.start}:{ks.stop} of {k}"
+        for side, (wanted, partner) in enumerate(((instead.T, right), (instead, left))):
+            solvable, reach = len(partner) >= partner.shape[1] + 8, min(rms(patch.slack), rms(patch.error) / 8)
+            if solvable and rms(wanted - partner @ np.linalg.lstsq(partner, wanted)[0]) <= reach:
+                explanation = (
+                    f"In {words}, {patch.mismatch.operand_name(side)} held values that are not among the inputs"
+                )
+                yield Hypothesis(
+                    Cause.STALE_BUFFER, explanation, support="Solving for them reproduces the sampled elements."
+                )
+                return
+        if 0.5 < rms(instead) / rms(left @ right.T) < 4:
+            explanation = (
+                f"The products of {words} were replaced by others, from data that was not found among the inputs"
+            )
+            yield Hypothesis(
+                Cause.STALE_BUFFER,
+                explanation,
+                support=f"A regression on the K blocks shows them missing, by {sigmas:.0f} standard errors.",
+            )

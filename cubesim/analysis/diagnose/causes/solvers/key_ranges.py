@@ -1,0 +1,175 @@
+"""Solve for a range of keys that attention left out or should have, padding included."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, runs
+from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, rms
+from cubesim.analysis.diagnose.causes.solvers.k_range import best_range, edge_freedom, running_sums
+from cubesim.analysis.diagnose.causes.solvers.queries import Queries, masked, reweighted
+from cubesim.formats.blocks import in_blocks
+from cubesim.formats.convert import widen
+from cubesim.ops.products import Head
+
+_MOST_TERMS = 1 << 21
+_SIDES = {"keys": (True, False), "values": (False, True), "keys and values": (True, True)}
+
+
+def key_ranges(patch: Patch) -> Iterator[Hypothesis]:
+    """One range of keys was left out, taken twice, or seen though hidden."""
+    if not isinstance(patch.matrix.form, Head):
+        return
+    length = patch.matrix.k
+    rows = max(1, min(len(patch.rows), 8, _MOST_TERMS // (32 * length)))
+    few = Queries(patch.thinned(rows, max(32, min(256, _MOST_TERMS // length) // rows)))
+    # The output is the mean of the values, so their weighted distances from it add up to nothing.
+    distances = few.values - few.target[:, :, None]
+    target = -np.einsum("rk,rck->rc", few.weights, distances).reshape(-1)
+    changes = {-1: -few.weights, 1: few.weights, 0: few.unmasked_weights * few.hidden}
+    for sign, change in changes.items():
+        if not change.any():
+            continue
+        sums = running_sums((change[:, None] * distances).reshape(-1, length))
+        start, stop, misfit = best_range(sums, target, running_sums(change).mean(0))
+        if misfit < 0.7 * (target @ target):
+            yield from _named_range(few, sign, start, stop, change)
+
+
+def _named_range(few: Queries, sign: int, start: int, stop: int, change: np.ndarray) -> Iterator[Hypothesis]:
+    length, touched = len(few.keys), start + np.flatnonzero(change[:, start:stop].any(0))
+    if not len(touched):
+        return
+    # Keys that these queries say nothing about may go either way: try both the widest and the narrowest range.
+    silent = np.count_nonzero(change, axis=0) == 0
+    widest = (
+        touched[0] - np.argmin(np.append(silent[: touched[0]][::-1], False)),
+        touched[-1] + 1 + np.argmin(np.append(silent[touched[-1] + 1 :], False)),
+    )
+    for start, stop in dict.fromkeys([_most_aligned(touched[0], touched[-1] + 1, *widest, length), widest]):
+        keys, freedom = f"{start}:{stop} of {length}", 4 + edge_freedom(int(start), int(stop), length)
+        predict = reweighted(partial(_with_range, sign, start, stop))
+        if sign < 0:
+            yield Hypothesis(Cause.DROPPED_KEY_BLOCK, f"Keys {keys} were left out", predict, freedom=freedom)
+        elif sign > 0 and stop - start in {-few.length % size for size in TILE_SIZES} and not stop % TILE_SIZES[0]:
+            explanation = f"The padding after the last key was not masked, and still held keys {keys}"
+            yield Hypothesis(Cause.UNMASKED_TAIL, explanation, predict, freedom=freedom)
+        elif sign > 0:
+            yield Hypothesis(Cause.DOUBLED_K_RANGE, f"Keys {keys} were counted twice", predict, freedom=freedom)
+        elif touched[0] == few.length:
+            explanation = f"Keys {touched[0]}:{stop} of {length}, past the sequence's end, were not masked"
+            yield Hypothesis(
+                Cause.UNMASKED_TAIL, explanation, reweighted(partial(_with_range, 0, touched[0], stop)), freedom=freedom
+            )
+        else:
+            yield Hypothesis(Cause.MASK_IGNORED, f"The mask was ignored for keys {keys}", predict, freedom=freedom)
+    if sign == 0 and touched[0] == few.length:
+        for size in (size for size in TILE_SIZES if touched[-1] + 1 == min(few.length + -few.length % size, length)):
+            mask = partial(
+                lambda size, each: (
+                    each.hidden & ~((each.keys >= each.length) & (each.keys < each.length + -each.length % size))
+                ),
+                size,
+            )
+            explanation = f"The keys past each sequence's end were not masked, up to a multiple of {size}"
+            yield Hypothesis(Cause.UNMASKED_TAIL, explanation, reweighted(partial(masked, mask)), freedom=4)
+
+
+def _most_aligned(start: int, stop: int, earliest: int, latest: int, length: int) -> tuple[int, int]:
+    return max(range(earliest, start + 1), key=lambda edge: edge & -edge or length), max(
+        range(stop, latest + 1), key=lambda edge: edge & -edge if edge < length else 1.5
+    )
+
+
+def _with_range(sign: int, start: int, stop: int, queries: Queries) -> np.ndarray:
+    inside = (queries.keys >= start) & (queries.keys < stop)
+    if sign > 0:
+        return queries.head.softmax(queries.scores + np.log(2) * inside, queries.rows)
+    return masked(lambda each: each.hidden | inside if sign else each.hidden & ~inside, queries)
+
+
+def padded_keys(patch: Patch) -> Iterator[Hypothesis]:
+    """The last block was filled up with zeros, or with what lies next in memory, and that was not masked."""
+    if not isinstance(patch.matrix.form, Head):
+        return
+    few = Queries(patch.thinned(4, 32))
+
+    def predict(size: int, source: int, patch: Patch) -> np.ndarray | None:
+        if not isinstance(patch.matrix.form, Head):
+            return None
+        queries, products = Queries(patch), patch.mismatch.products
+        count = -queries.length % size
+        scores, values = np.zeros((len(patch.rows), count)), np.zeros((count, len(patch.columns)))
+        if source and patch.matrix.number + source < len(products):
+            following = products[patch.matrix.number + source].form
+            assert isinstance(following, Head)
+            keys, values = (widen(x[:count]) for x in following.keys_and_values())
+            scores, values = queries.head.scores(patch.rows, keys), values[:, patch.columns]
+        extra = np.exp(scores - queries.log_sums)
+        return (patch.unrounded + extra @ values) / (1 + extra.sum(1, keepdims=True))
+
+    for size in {-few.length % size: size for size in (*TILE_SIZES[::-1], 8) if few.length % size}.values():
+        for source, words in enumerate(("zeros", "the keys that follow in memory")):
+            if (
+                np.square(predict(size, source, few.patch) - few.patch.device).sum()
+                < 0.7 * np.square(few.patch.error).sum()
+            ):
+                explanation = (
+                    f"The {few.length} keys were padded to a multiple of {size} with {words}, "
+                    "and the padding was not masked"
+                )
+                yield Hypothesis(Cause.UNMASKED_TAIL, explanation, partial(predict, size, source), freedom=FITTED / 2)
+
+
+def stale_keys(patch: Patch) -> Iterator[Hypothesis]:
+    """Some blocks of keys, of values or of both were those of one or two blocks away."""
+    if not isinstance(patch.matrix.form, Head):
+        return
+    few = Queries(patch.thinned(4 if patch.matrix.k <= 4096 else 1, 128))
+    length, gaps = len(few.keys), few.target - few.weights @ few.values.T
+    best: list[tuple[float, int, int, str, np.ndarray]] = []
+    for size in (size for size in TILE_SIZES if size < length and length // size <= gaps.size):
+        weights, values = in_blocks(few.unmasked_weights, size), in_blocks(few.values, size)
+        visible, own = in_blocks(~few.hidden, size), np.arange(weights.shape[1])
+        right = _pulls(weights * visible, values, few.target)
+        for shift in (-1, 1, -2, 2):
+            source = np.where((own + shift >= 0) & (own + shift < len(own)), own + shift, own)
+            for name, (keys_from, values_from) in _SIDES.items():
+                changes = (
+                    _pulls(
+                        weights[:, source if keys_from else own] * visible,
+                        values[:, source if values_from else own],
+                        few.target,
+                    )
+                    - right
+                )
+                gains = 2 * changes @ gaps.reshape(-1) - np.square(changes).sum(1)
+                for chosen in (gains > np.square(changes).sum(1) / 4, (gains == gains.max()) & (gains > 0)):
+                    if chosen.any():
+                        best.append((rms(changes[chosen].sum(0) - gaps.reshape(-1)), size, shift, name, chosen))
+    for misfit, size, shift, name, chosen in sorted(best, key=lambda each: each[0])[:1]:
+        stale = np.flatnonzero(chosen.repeat(size)[:length])
+        used = np.minimum(stale + shift * size, length - 1)
+        if misfit < 0.7 * rms(gaps):
+            explanation = f"The {name} {runs(np.unique(used))} were used in place of {runs(stale)}"
+            predict = partial(_with_other_keys, length, stale, used, *_SIDES[name])
+            yield Hypothesis(Cause.STALE_BUFFER, explanation, predict, freedom=FITTED + int(chosen.sum()))
+
+
+def _pulls(weights: np.ndarray, values: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """[blocks, rows * columns]: each block's weighted distances from the outputs."""
+    weights = weights.swapaxes(0, 1)
+    return (weights @ values.transpose(1, 2, 0) - weights.sum(2, keepdims=True) * outputs).reshape(len(weights), -1)
+
+
+def _with_other_keys(
+    length: int, stale: np.ndarray, used: np.ndarray, keys: bool, values: bool, patch: Patch
+) -> np.ndarray | None:
+    if not isinstance(patch.matrix.form, Head) or patch.matrix.k != length:
+        return None
+    queries, order = Queries(patch), np.arange(length)
+    order[stale] = used
+    weights = queries.head.softmax(queries.scores[:, order], patch.rows) if keys else queries.weights
+    return patch.unrounded + weights @ (queries.values[:, order] if values else queries.values).T - patch.total

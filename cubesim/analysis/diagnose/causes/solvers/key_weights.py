@@ -1,0 +1,156 @@
+"""Solve for the weights that attention really gave its keys: their scale, their head, and the rescaling of blocks."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simplest
+from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Matrix, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.solvers.queries import Queries, promising, reweighted
+from cubesim.formats.blocks import ceil_div, in_blocks
+from cubesim.ops.products import Head
+
+_NEIGHBOURS = 128
+_FACTORS = np.exp2(np.arange(-8, 8.5, 0.5))  # of the scale, from which to refine
+
+
+def other_scales(patch: Patch) -> Iterator[Hypothesis]:
+    if not isinstance(patch.matrix.form, Head):
+        return
+    few = Queries(patch.thinned(8, 64))
+
+    def weights(factor: float, queries: Queries) -> np.ndarray:
+        return queries.head.softmax(factor * queries.scores, queries.rows)
+
+    def errors(factor: float) -> np.ndarray:
+        return finite(weights(factor, few) @ few.values.T - few.target).reshape(-1)
+
+    factor, doubt = min([0, -1, *_FACTORS], key=lambda factor: rms(errors(factor))), math.inf
+    for _ in range(5):  # Gauss-Newton
+        step = 1e-4 * (abs(factor) + 1e-2)
+        gaps = errors(factor)
+        slope = (errors(factor + step) - gaps) / step
+        factor, doubt = factor - slope @ gaps / (slope @ slope), 4 * rms(gaps) / np.linalg.norm(slope)
+    scale = few.head.scale
+    if promising(few, partial(weights, 1 / scale if scale else 1)):
+        yield Hypothesis(
+            Cause.MISSING_SCALE,
+            f"The scores were not multiplied by {scale:.6g}",
+            reweighted(partial(weights, 1 / scale)),
+        )
+    if scale and math.isfinite(factor + doubt) and promising(few, partial(weights, factor)):
+        used = simplest(*sorted([(factor - doubt) * scale, (factor + doubt) * scale]))
+        explanation = f"The scores were multiplied by {used:.6g}, not by {scale:.6g}"
+        for value, words in (
+            (scale, "twice"),
+            (math.log(2), "with exp2 for exp"),
+            (1 / math.log(2), "with a needless log2(e)"),
+        ):
+            explanation += (
+                f": the scale was applied {words}" if abs(factor - value) <= doubt < abs(value - 1) / 16 else ""
+            )
+        yield Hypothesis(Cause.WRONG_SCALE, explanation, reweighted(partial(weights, factor)), freedom=FITTED)
+
+
+def other_heads(patch: Patch) -> Iterator[Hypothesis]:
+    if not isinstance(patch.matrix.form, Head):
+        return
+
+    def predict(other: Matrix, keys: bool, values: bool, patch: Patch) -> np.ndarray | None:
+        if not isinstance(patch.matrix.form, Head) or patch.matrix.k != other.k:
+            return None
+        assert isinstance(other.form, Head)
+        head = patch.matrix.form
+        weights = (
+            head.softmax(head.scores(patch.rows, other.form.keys_and_values()[0]), patch.rows)
+            if keys
+            else patch.factors[0]
+        )
+        return weights @ (other.form.values(patch.columns) if values else patch.factors[1]).T
+
+    few = patch.thinned(1, 32)
+    if rms(few.error) < rms(few.unrounded) / 64:
+        return
+    for other in patch.mismatch.neighbours(patch.matrix, max(4, min(_NEIGHBOURS, patch.matrix.most_lines))):
+        for words, keys, values in (("keys and values", True, True), ("keys", True, False), ("values", False, True)):
+            found = predict(other, keys, values, few)
+            if found is not None and rms(found - few.device) < rms(few.error) / 4:
+                own, source = patch.matrix.label.text, other.label.text
+                # Labels go from the sequence to the head.
+                cause = Cause.WRONG_HEAD if own.rpartition(",")[0] == source.rpartition(",")[0] else Cause.WRONG_BATCH
+                yield Hypothesis(
+                    cause,
+                    f"The {words} were those of {source}",
+                    partial(predict, other, keys, values),
+                    freedom=FITTED,
+                )
+                return
+
+
+def missing_rescales(patch: Patch) -> Iterator[Hypothesis]:
+    """An online softmax must rescale its output and its sum whenever the maximum grows."""
+    if not isinstance(patch.matrix.form, Head):
+        return
+
+    def weights(size: int, output: str, total: str, queries: Queries) -> np.ndarray:
+        right = queries.weights
+        tops = in_blocks(right, size).max(2)
+        levels = {
+            "final": tops.max(1, keepdims=True) + 0 * tops,
+            "running": np.maximum.accumulate(tops, 1),
+            "own": tops,
+        }
+        levels["share"] = in_blocks(right, size).sum(2)
+        above, below = (finite(right / levels[each].repeat(size, 1)[:, : right.shape[1]]) for each in (output, total))
+        return finite(above / below.sum(1, keepdims=True))
+
+    few = Queries(patch.thinned(4, 32))
+    variants = {
+        ("running", "final"): "the output so far was not rescaled when the maximum grew",
+        ("final", "running"): "the sum so far was not rescaled when the maximum grew",
+        ("running", "running"): "neither the output nor the sum so far was rescaled when the maximum grew",
+        ("own", "own"): "each block kept its own maximum, and they were merged without rescaling",
+        ("share", "share"): "each block was normalised alone, and their results were averaged",
+    }
+    length = len(few.keys)
+    splits = {ceil_div(length, count) for count in (2, 3, 4, 8)}
+    for size in sorted(size for size in {*TILE_SIZES, 2048, *splits} if size < length):
+        for levels, words in variants.items():
+            if promising(few, candidate := partial(weights, size, *levels)):
+                yield Hypothesis(
+                    Cause.MISSING_RESCALE, f"With blocks of {size} keys, {words}", reweighted(candidate), freedom=8
+                )
+    unnormalised = lambda queries: finite(queries.weights / queries.weights.max(1, keepdims=True))  # noqa: E731
+    if promising(few, unnormalised):
+        yield Hypothesis(
+            Cause.WRONG_DIVISOR, "The output was never divided by the softmax's sum", reweighted(unnormalised)
+        )
+
+
+def block_weights(patch: Patch) -> Iterator[Hypothesis]:
+    """Regress each query's output on the contributions of its key blocks."""
+    if not isinstance(patch.matrix.form, Head):
+        return
+    few = Queries(Patch(patch.mismatch, patch.matrix, patch.thinned(4, 1).rows, np.arange(patch.matrix.shape[1])))
+    for size in (size for size in TILE_SIZES[::-1] if 1 < len(few.keys) / size <= len(few.values) / 2):
+        parts = np.einsum("rbk,cbk->rcb", in_blocks(few.weights, size), in_blocks(few.values, size))
+        gains = np.linalg.pinv(parts, 1e-6) @ few.target[..., None]
+        if rms(few.target - (parts @ gains)[..., 0]) <= min(
+            rms(few.patch.slack) * max(1, rms(few.target) / rms(few.patch.unrounded)), rms(few.patch.error) / 4
+        ):
+            seen = np.linalg.norm(parts, axis=1) > 0
+            dropped = np.mean(((abs(gains[..., 0]) < 0.05) & seen).any(1)) > 0.5
+            cause, words = (
+                (Cause.DROPPED_KEY_BLOCK, "left out")
+                if dropped
+                else (Cause.MISSING_RESCALE, "weighted wrongly against each other")
+            )
+            yield Hypothesis(
+                cause,
+                f"Blocks of {size} keys are each right, but were {words}",
+                support="Solving for their weights reproduces the sampled queries.",
+            )
+            return

@@ -1,0 +1,137 @@
+"""What the errors look like when no input accounts for them."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
+from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
+from cubesim.formats.arrays import bits_of
+from cubesim.report.display import number, percent
+
+_FEWEST_VALUES = 64
+_UNRELATED = 0.2
+_K_STEPS = (8, 16, 32, 64, 128, 256)
+_GROSS = 8  # slacks
+
+
+def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
+    """The right values are all there, with something added that no input gives."""
+    dense = patch.wrong.mean() > 0.75 and np.isfinite(patch.device).all()
+    if patch.product is None or not dense or patch.points.size < 16 or rms(patch.error) < _GROSS * rms(patch.slack):
+        return
+    k, (left, right) = patch.product.k, patch.factors
+    error, sums = patch.error - patch.error.mean(), patch.total - patch.total.mean()
+    # Products that were replaced, and not added to, would make the error lean against the right values.
+    lean, doubt = -(error * sums).sum() / np.square(error).sum(), rms(sums) / rms(error) / math.sqrt(error.size)
+    rank = _rank(patch)
+    paddings = sorted(
+        {-k % size for size in _K_STEPS}
+        | {-extent % size * k // extent for _, extent in patch.product.k_axes[:1] for size in _K_STEPS[:3]}
+    )
+    paddings = [each for each in paddings if each]
+    if abs(lean) > max(4 * doubt, 0.1):
+        return
+    added = "The right values are there, with"
+    if rank and (padding := next((each for each in paddings if rank <= each < 2 * rank + 8), None)):
+        explanation = (
+            f"{added} {rank} more products that no input gives, as when K = {k} is padded by {padding} with old data"
+        )
+        yield Hypothesis(Cause.K_PADDING, explanation, support=f"The sampled errors form a matrix of rank {rank}.")
+        return
+    # Too few rows to show the rank: the errors' size says how many products they are worth.
+    worth = np.square(patch.error).mean() / np.square(rms(left) * rms(right))
+    padding = next(
+        (each for each in paddings[:2] if min(error.shape) <= each + 1 and each / 2 <= worth <= 2 * each), None
+    )
+    if padding and not rank:
+        explanation = (
+            f"{added} about {worth:.0f} products' worth added, as when K = {k} is padded by {padding} with old data"
+        )
+        yield Hypothesis(
+            Cause.K_PADDING,
+            explanation,
+            support="Their size fits that, but the wrong elements are too few to confirm it by their rank.",
+        )
+    elif (
+        4 * doubt < 0.5
+        and rms(patch.error) > rms(patch.total) / 8
+        and abs(_correlation(abs(error), abs(sums))) < _UNRELATED
+    ):
+        explanation = (
+            f"{added} values of about {number(float(rms(patch.error)))} added that were not found among the "
+            "inputs or the results"
+        )
+        yield Hypothesis(
+            Cause.UNCLEARED_ACCUMULATOR, explanation, support="A regression shows none of the right products missing."
+        )
+
+
+def foreign_values(patch: Patch) -> Iterator[Hypothesis]:
+    """Random bits are old memory: no arithmetic on the inputs spreads over every exponent."""
+    format, sizes = patch.mismatch.format, abs(patch.device[patch.wrong])
+    right = abs(patch.expected[patch.wrong])
+    if len(sizes) < _FEWEST_VALUES // 2 or patch.wrong.mean() < 0.75 or format.is_integer or format.bits < 16:
+        return
+    spreads = [np.subtract(*np.nanpercentile(np.log2(np.clip(x, 1e-300, 1e300)), [80, 20])) for x in (sizes, right)]
+    if spreads[0] > max(12, 3 * spreads[1]) and np.mean(sizes == 0) < _UNRELATED:
+        explanation = "The elements hold random bits, as if never written"
+        yield Hypothesis(
+            Cause.UNWRITTEN_OUTPUT,
+            explanation,
+            support=f"The sampled values span {spreads[0]:.0f} binary exponents, the right ones {spreads[1]:.0f}.",
+        )
+
+
+def describe_residual(patches: list[Patch]) -> str:
+    """Some sentences on the wrong elements of these samples."""
+    mismatch = patches[0].mismatch
+    points, first = np.unique(np.concatenate([each.points[each.wrong] for each in patches]), return_index=True)
+    device, right = (
+        np.concatenate([getattr(each, name)[each.wrong] for each in patches])[first] for name in ("device", "expected")
+    )
+    usable = np.isfinite(device - right)
+    if 2 * usable.sum() < len(usable):
+        return "Most are NaN or Inf on one side only."
+    device, right = device[usable], right[usable]
+    errors, size = device - right, float(rms(right))
+    text = f"Their typical error is {number(float(np.median(abs(errors))))}, "
+    text += f"on values of about {number(size)}." if size else "where the right values are zero."
+    flipped = bits_of(mismatch.device).flat[points] ^ bits_of(mismatch.expected).flat[points]
+    if np.all(flipped & (flipped - 1) == 0) and flipped.min() > 2:
+        return f"{text} Each differs from the right value in a single bit."
+    if len(errors) < _FEWEST_VALUES or not size:
+        return text
+    if abs(_correlation(device, right)) < _UNRELATED:
+        return f"{text} They are unrelated to the right values, as stale memory or a wrong address would be."
+    if rank := _rank(patches[0]):
+        text += f" They form a matrix of rank {rank}."
+    if _correlation(abs(errors), abs(right)) > 0.4:
+        text += (
+            f" They grow with the values, at about {percent(float(np.median(finite(abs(errors / right)))))} of them."
+        )
+    for words, signs in (
+        ("toward zero", -errors * right),
+        ("away from zero", errors * right),
+        ("upward", errors),
+        ("downward", -errors),
+    ):
+        if np.mean(signs > 0) > 1 - _UNRELATED:
+            return f"{text} They lean {words}."
+    return text
+
+
+def _rank(patch: Patch) -> int:
+    """Of the errors, beyond rounding; 0 unless it is clearly less than full."""
+    if min(patch.points.shape) < 4 or rms(patch.error) < _GROSS * rms(patch.slack):
+        return 0
+    strengths = np.linalg.svd(patch.error, compute_uv=False)
+    floor = rms(patch.slack) * sum(map(math.sqrt, patch.points.shape))
+    rank = int(np.count_nonzero(strengths > floor))
+    return rank if 0 < rank < len(strengths) - 1 and strengths[rank - 1] > 3 * strengths[rank] else 0
+
+
+def _correlation(x: np.ndarray, y: np.ndarray) -> float:
+    return float(finite(np.corrcoef(x.reshape(-1), y.reshape(-1)))[0, 1])

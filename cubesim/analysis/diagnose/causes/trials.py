@@ -1,0 +1,270 @@
+"""One round of the search: hypotheses from the cheapest to the dearest, each tried on a few patches."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
+from cubesim.analysis.diagnose.causes.guesses import order
+from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, fit
+from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
+from cubesim.analysis.diagnose.causes.solvers import (
+    foreign_blocks,
+    k_range,
+    key_ranges,
+    key_weights,
+    masks,
+    moves,
+    narrow_sums,
+    operand_blocks,
+    residual,
+    scalings,
+    sparse,
+    values,
+)
+from cubesim.errors import CubeSimError
+
+_SOLVERS: tuple[Solver, ...] = (
+    values.fills,
+    values.casts,
+    values.activations,
+    scalings.constant_gain,
+    scalings.repeated_addend,
+    k_range.one_range,
+    masks.other_masks,
+    key_ranges.key_ranges,
+    key_ranges.padded_keys,
+    key_ranges.stale_keys,
+    key_weights.other_scales,
+    key_weights.other_heads,
+    key_weights.missing_rescales,
+    foreign_blocks.other_matrices,
+    moves.moved_blocks,
+)
+_DEARER_SOLVERS: tuple[Solver, ...] = (
+    operand_blocks.block_pairs,
+    foreign_blocks.foreign_blocks,
+    scalings.line_gains,
+    scalings.line_offsets,
+)
+# These test their patch themselves. The first that passes is taken.
+_LAST_RESORTS: tuple[Solver, ...] = (
+    narrow_sums.narrow_sums,
+    sparse.scattered_indices,
+    moves.scattered_runs,
+    key_weights.block_weights,
+    foreign_blocks.unknown_block,
+    scalings.group_gains,
+    residual.foreign_terms,
+    residual.foreign_values,
+)
+_ONE_NUMBER = (Cause.CONSTANT_GAIN, Cause.UNCLEARED_ACCUMULATOR, Cause.WRONG_ZERO_POINT)
+_SAMPLES = 4
+_KEPT = 4  # trials, since a guess holds whole arrays
+_ALL = 0.95
+_PARTIAL = 0.8  # of the error's size may remain, for a hypothesis to be worth a second fault
+_NEARLY = 0.3
+_CPU_SECONDS = 12
+
+
+class Budget:
+    """Guesses each run the operator, so on a large call only the likeliest are tried."""
+
+    def __init__(self) -> None:
+        self.seconds, self.exceeded = float(_CPU_SECONDS), False
+
+    def within(self, hypotheses: Iterable[Hypothesis]) -> Iterator[Hypothesis]:
+        remaining = iter(hypotheses)
+        while self.seconds > 0:
+            start = time.process_time()
+            if (hypothesis := next(remaining, None)) is None:
+                return
+            yield hypothesis
+            self.seconds -= time.process_time() - start
+        self.exceeded = True
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A hypothesis that holds on `patch`."""
+
+    hypothesis: Hypothesis
+    patch: Patch
+    coverage: float = 1  # the share of the sampled wrong elements that it explains
+    misfit: float = 0
+    whole: bool = False  # it fits the right elements too
+    earlier: Hypothesis | None = None  # another fault of the same elements
+
+
+class Round:
+    """Samples of what is still wrong, and the best hypotheses for them so far."""
+
+    def __init__(self, mismatch: Mismatch, budget: Budget, seed: int, earlier: Hypothesis | None = None) -> None:
+        self.mismatch, self.budget, self.seed = mismatch, budget, seed
+        self.points = _some_wrong(mismatch, np.random.default_rng(seed))
+        self.samples = [Patch.around(mismatch, point, earlier.predict if earlier else None) for point in self.points]
+        self.survey = [wide.thinned(24, 24) if wide.points.size > 1024 else wide for _, wide in self.samples]
+        self.best: list[Trial] = []
+        self.nearest: tuple[Fit, Hypothesis, Patch] | None = None  # of those that do not hold
+
+    def trials(self) -> Iterator[Trial]:
+        """The best first. More are sought only if the caller asks for more."""
+        self._solve(_SOLVERS)
+        self._guess(order.own_mistakes(self.mismatch))
+        if not self._covered():
+            self._solve(_DEARER_SOLVERS)
+        if not self._covered(by_rigid=True):
+            self._guess(order.common_mistakes(self.mismatch))
+        yield from list(self.best)
+        self.best = []
+        yield from self._two_faults()
+        yield from self._last_resorts()
+
+    def alternatives(self, chosen: Trial) -> list[Hypothesis]:
+        alike = {each.hypothesis.cause: each.hypothesis for each in self.best[::-1] if _as_good(each, chosen)}
+        return [each for cause, each in alike.items() if cause != chosen.hypothesis.cause and not each.flexible][::-1]
+
+    def all_show(self, cause: Cause) -> bool:
+        """Whether each sample has this cause, in its own way."""
+
+        def shows(patch: Patch) -> bool:
+            hypotheses = (each for solver in _SOLVERS + _DEARER_SOLVERS for each in solver(patch))
+            return any(each.cause == cause and (result := fit(each, patch)) and result.holds for each in hypotheses)
+
+        return all(any(map(shows, self._patches(index))) for index in range(len(self.samples)))
+
+    @cached_property
+    def surroundings(self) -> list[Patch]:
+        """A lattice over each sampled matrix, wrong or not."""
+        matrices = dict.fromkeys(patch.matrix for patch in self.survey)
+        return [Patch.lattice(self.mismatch, each, 16) for each in matrices]
+
+    def _patches(self, index: int) -> Iterator[Patch]:
+        """From the widest to a single row and a single column, for faults that do not follow fractals."""
+        (tight, wide), (_, row, column) = self.samples[index], self.mismatch.holding(self.points[index])
+        yield wide
+        if tight.points.size < wide.points.size:
+            yield tight
+        if len(tight.rows) > 1 and len(wide.columns) >= 16:
+            yield replace(wide, rows=np.array([row]))
+        if len(tight.columns) > 1 and len(wide.rows) >= 16:
+            yield replace(wide, columns=np.array([column]))
+
+    def _covered(self, by_rigid: bool = False) -> bool:
+        return any(each.coverage >= _ALL and not (by_rigid and each.hypothesis.flexible) for each in self.best)
+
+    def _solve(self, solvers: tuple[Solver, ...]) -> None:
+        """On the first sample that they can solve."""
+        for index in range(len(self.samples)):
+            for patch in self._patches(index):
+                if sum(self._try(each, patch) for solver in solvers for each in solver(patch)):
+                    return
+            if self.best or self.samples[index][1].points.size >= np.count_nonzero(self.mismatch.wrong) > 0 < index:
+                return
+
+    def _guess(self, hypotheses: Iterable[Hypothesis]) -> None:
+        screens = list({tight.points.flat[0]: tight for tight, _ in self.samples[:2]}.values())
+        for hypothesis in self.budget.within(hypotheses):
+            try:
+                any(self._try(hypothesis, patch) for patch in screens)
+            except CubeSimError:
+                continue  # no such call is legal
+
+    def _try(self, hypothesis: Hypothesis, patch: Patch) -> bool:
+        result = fit(hypothesis, patch)
+        if result is None:
+            return False
+        if not result.holds:
+            if not hypothesis.flexible and result.left < (self.nearest[0].left if self.nearest else _PARTIAL):
+                self.nearest = result, hypothesis, patch
+            return False
+        results = [(each, fit(hypothesis, each)) for each in self.survey]
+        shares = [np.mean(found.explained[each.wrong]) if found else 0 for each, found in results]
+        misfits = [found.misfit for _, found in results if found and found.holds] or [result.misfit]
+        coverage = np.mean(
+            [1 if found and found.holds else share for (_, found), share in zip(results, shares, strict=True)]
+        )
+        misfit = float(np.mean(misfits)) * (3 if hypothesis.flexible else 1)
+        trial = Trial(hypothesis, patch, float(coverage), misfit, self._fits_the_right_elements(hypothesis))
+        self.best = _ranked([*self.best, trial])[:_KEPT]
+        return True
+
+    def _fits_the_right_elements(self, hypothesis: Hypothesis) -> bool:
+        if hypothesis.flexible:
+            return False
+        results = ((patch, fit(hypothesis, patch)) for patch in self.surroundings if not patch.wrong.all())
+        return all(found and np.mean(found.explained[~patch.wrong]) >= _ALL for patch, found in results)
+
+    def _two_faults(self) -> Iterator[Trial]:
+        """Take the nearest miss as given, and solve for what it leaves."""
+        if self.nearest is None or self.nearest[0].bits < 3:
+            return
+        first = self.nearest[1]
+        second = Round(self.mismatch, self.budget, self.seed, first)
+        second._solve(_SOLVERS + _DEARER_SOLVERS)
+        for trial in second.best:
+            if trial.coverage >= 0.5 and trial.hypothesis.cause != first.cause:
+                hypothesis = replace(trial.hypothesis, freedom=trial.hypothesis.freedom + first.freedom + 16)
+                yield replace(trial, hypothesis=hypothesis, earlier=first)
+
+    def _last_resorts(self) -> Iterator[Trial]:
+        for solver in _LAST_RESORTS:
+            passed: list[Trial] = []
+            for index, (tight, wide) in enumerate(self.samples):
+                patches = (wide, tight) if tight.points.size < wide.points.size else (wide,)
+                passed += next(([Trial(each, patch)] for patch in patches for each in solver(patch)), [])
+                if len(passed) > len(self.samples) // 2:
+                    yield passed[0]
+                if index + 1 - len(passed) >= (len(self.samples) + 1) // 2:
+                    break
+            if solver is moves.scattered_runs:
+                yield from self._near_miss()
+
+    def _near_miss(self) -> Iterator[Trial]:
+        """A guess that fails only by what the kernel read beyond a buffer."""
+        if self.nearest and self.nearest[1].cause in OUT_OF_BOUNDS and self.nearest[0].bits > 4:
+            hypothesis = self.nearest[1]
+            left = np.median([found.left if (found := fit(hypothesis, patch)) else 1 for patch in self.survey])
+            if left <= _NEARLY:
+                support = (
+                    f"That accounts for {1 - left**2:.0%} of the sampled errors' squares; "
+                    "the rest may have been read beyond the buffer."
+                )
+                yield Trial(replace(hypothesis, predict=None, support=support), self.nearest[2])
+
+
+def _some_wrong(mismatch: Mismatch, random: np.random.Generator) -> list[int]:
+    """Flat indices of wrong elements, one from each equal share of them, in random order."""
+    rows = mismatch.plain.view(mismatch.wrong)
+    ends = np.cumsum(np.count_nonzero(rows, axis=1))
+    count = min(_SAMPLES, ends[-1])
+    ranks = ((random.permutation(count) + random.random(count)) * ends[-1] / count).astype(np.int64)
+    chosen = np.searchsorted(ends, ranks, "right")
+    return [
+        int(row * rows.shape[1] + np.flatnonzero(rows[row])[rank - ends[row]])
+        for row, rank in zip(chosen, ranks, strict=True)
+    ]
+
+
+def _as_good(trial: Trial, other: Trial) -> bool:
+    return trial.coverage >= other.coverage - 0.05 and trial.misfit <= 1.15 * other.misfit + 0.003
+
+
+def _ranked(trials: list[Trial]) -> list[Trial]:
+    """Of those that explain the most and fit the closest, the one that needs the fewest excuses comes first."""
+    # A factor for each row fits much else, so it competes only with one number for them all.
+    if any(not each.hypothesis.flexible and each.hypothesis.cause not in _ONE_NUMBER for each in trials):
+        trials = [each for each in trials if not each.hypothesis.flexible]
+    widest = max(each.coverage for each in trials)
+    closest = min((each for each in trials if each.coverage >= widest - 0.05), key=lambda each: each.misfit)
+
+    def key(trial: Trial) -> tuple[float, ...]:
+        each = trial.hypothesis
+        if _as_good(trial, closest):
+            return 0, each.flexible, not trial.whole, each.second_choice, each.cause.rank
+        return 1, -trial.coverage, trial.misfit
+
+    return sorted(trials, key=key)

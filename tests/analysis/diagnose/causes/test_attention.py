@@ -1,0 +1,59 @@
+"""Faults of a flash attention kernel, each planted in a float64 one of a few lines."""
+
+import numpy as np
+import pytest
+
+from cubesim import attention
+from cubesim.formats.convert import widen
+from tests.analysis.diagnose.causes.planting import assert_named, named, normal, replaced
+
+Q, K, V = normal("fp16", 1, 4, 40, 64), normal("fp16", 1, 2, 300, 64), normal("fp16", 1, 2, 300, 64, seed=1)
+KEY, ROW = np.arange(300), np.arange(40)[:, None]
+CAUSAL = KEY > ROW + 260
+
+
+def kernel(hidden=CAUSAL, scale=1 / 8, heads=(0, 0, 1, 1), k=K, v=V, rescale=(True, True)):
+    scores = np.where(hidden, -1e30, scale * widen(Q) @ widen(k)[:, heads].mT)
+    top, total, output = -1e30, 0, 0
+    for start in range(0, k.shape[2], 128):
+        own = scores[..., start : start + 128]
+        old, top = top, np.maximum(top, own.max(-1, keepdims=True))
+        weights, decay = np.exp(own - top), np.exp(old - top)
+        output = output * decay ** rescale[0] + weights @ widen(v)[:, heads, start : start + 128]
+        total = total * decay ** rescale[1] + weights.sum(-1, keepdims=True)
+    return output / total
+
+
+@pytest.mark.parametrize(
+    ("cause", "words", "output"),
+    [
+        ("mask_ignored", "ignored", kernel(False)),
+        ("mask_ignored", "keys 288:300", kernel(CAUSAL & (KEY < 288))),
+        ("mask_misaligned", "top left", kernel(KEY > ROW)),
+        ("mask_misaligned", "1 too early", kernel(KEY >= ROW + 260)),
+        ("mask_misaligned", "7 too late", kernel(KEY > ROW + 267)),
+        ("dropped_key_block", "128:256", kernel(CAUSAL | (KEY // 128 == 1))),
+        ("dropped_key_block", "77:78", replaced(kernel(), np.s_[:, 2], kernel(CAUSAL | (KEY == 77)))),
+        ("missing_scale", "0.125", kernel(scale=1)),
+        ("wrong_scale", "by 0.0883", kernel(scale=128**-0.5)),
+        ("wrong_head", "keys and values were those of", kernel(heads=(0, 1, 0, 1))),
+        ("missing_rescale", "128 keys, the output", kernel(rescale=(False, True))),
+        ("missing_rescale", "128 keys, the sum", kernel(rescale=(True, False))),
+        ("stale_buffer", "values 0:128 were used in place of 128:256", kernel(v=V[:, :, np.r_[:128, :128, 256:300]])),
+        ("constant_gain", "0.99", kernel() * 0.99),
+    ],
+    ids=named,
+)
+def test_faults_under_a_causal_mask(cause, words, output):
+    assert_named(cause, words, output, attention, Q, K, V, causal="bottom_right")
+
+
+def test_unmasked_tails():
+    padded = (np.pad(x, [(0, 0), (0, 0), (0, 20), (0, 0)]) for x in (K, V))
+    assert_named("unmasked_tail", "with zeros", kernel(False, 1 / 8, (0, 0, 1, 1), *padded), attention, Q, K, V)
+    assert_named("unmasked_tail", "not masked", kernel(KEY >= 256), attention, Q, K, V, kv_lengths=[200])
+
+
+def test_a_window_that_is_one_too_wide():
+    device = kernel(CAUSAL | (KEY < ROW + 260 - 65))
+    assert_named("mask_misaligned", "first visible key lay 1 too early", device, attention, Q, K, V, window=(64, 0))

@@ -1,0 +1,83 @@
+"""Faults of vector operators, of compositions, and of outputs that come without an operator."""
+
+import numpy as np
+import pytest
+
+import cubesim
+from cubesim import cast, diagnose, lerp, vector
+from cubesim.formats.convert import widen
+from tests.analysis.diagnose.causes.planting import assert_named, named, normal, product, replaced
+
+X, Y, GAMMA = normal("fp16", 48, 200), normal("fp16", 48, 200, seed=1), normal("fp16", 200)
+
+
+def rms_norm(gamma=GAMMA, length=200, rows=slice(None)):
+    x = widen(X)
+    return x / np.sqrt(np.square(x).sum(1, keepdims=True) / length + 1e-6)[rows] * widen(gamma)
+
+
+@pytest.mark.parametrize(
+    ("cause", "words", "output"),
+    [
+        ("missing_scale", "gamma", rms_norm(np.ones(200))),
+        ("misplaced_scale", "gamma[0:64]", rms_norm(GAMMA[np.arange(200) % 64])),
+        ("wrong_divisor", "", rms_norm(length=256)),
+        ("wrong_scale", "Each row", rms_norm(rows=np.arange(48) - 1)),
+        ("misplaced_output", "[-8, 0]", replaced(rms_norm(), np.s_[40:], np.roll(rms_norm(), 8, 0))),
+    ],
+    ids=named,
+)
+def test_norm_faults(cause, words, output):
+    assert_named(cause, words, output, vector.rms_norm, X, GAMMA)
+
+
+def test_one_operand_of_an_addition_is_stale():
+    device = replaced(X + Y, np.s_[16:24], X + np.roll(Y, 8, 0))
+    assert assert_named("stale_buffer", "the tile before, 1600 elements", device, vector.add, X, Y).region[0] == slice(
+        16, 24
+    )
+
+
+def test_reduction_faults():
+    x = normal("fp16", 256, 200)
+    assert_named("dropped_k_range", "192:200", widen(x)[:, :192].sum(1), vector.sum, x)
+    assert_named("narrow_accumulator", "float16", x.cumsum(1)[:, -1], vector.sum, x)
+
+
+def test_lerp_faults():
+    weight = np.float16(0.75)
+    assert_named("swapped_operands", "exchanged", lerp(Y, X, weight), lerp, X, Y, weight)
+    truncated = cast(widen(X) + weight * (widen(Y) - X), "fp16", rounding="truncate")
+    assert_named("truncated_output", "toward zero", truncated, lerp, X, Y, weight)
+
+
+def layer(x, gamma, w, *, chip="910b"):
+    normed = vector.rms_norm(x, gamma, chip=chip)
+    wide = cubesim.matmul(normed, w, chip=chip)
+    return vector.swiglu(wide, chip=chip)
+
+
+W = normal("fp16", 200, 64, std=0.1)
+
+
+@pytest.mark.parametrize(
+    ("cause", "source", "arguments"),
+    [
+        ("missing_scale", "vector.rms_norm", (X, np.ones_like(GAMMA), W)),
+        ("dropped_k_range", "cubesim.matmul", (X, GAMMA, replaced(W, np.s_[192:], 0))),
+        ("swapped_operands", "vector.swiglu", (X, GAMMA, np.roll(W, 32, 1))),
+    ],
+    ids=named,
+)
+def test_a_composition_s_faulty_line_is_named(cause, source, arguments):
+    diagnosis = diagnose(layer(*arguments), layer, X, GAMMA, W)
+    assert diagnosis.cause == cause, diagnosis
+    assert source in diagnosis.explanation
+
+
+def test_arrays_alone():
+    reference = product(X, W)
+    expected = cast(reference, "fp16")
+    device = replaced(replaced(expected, np.s_[:16], 0), np.s_[32:, :32], np.roll(expected, -32, 1))
+    faults = diagnose(device, expected=expected, reference=reference).faults
+    assert [fault.cause for fault in faults] == ["unwritten_output", "misplaced_output"]

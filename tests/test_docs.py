@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from cubesim.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TRITON_PAGE = ROOT / "docs" / "guides" / "triton.md"  # run by tests/triton
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -22,16 +25,33 @@ def examples(page):
     return re.findall(r"^```(python|console)\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def run_examples(page):
+    """In the working directory. A block whose first line is `# NAME.py` is only saved under that name."""
+    namespace = {"__name__": "example"}
+    for index, (language, text) in enumerate(examples(page)):
+        if language == "console":
+            for command in re.findall(r"^\$ cubesim (.*)", text.replace("\\\n", " "), re.MULTILINE):
+                assert cubesim_command(shlex.split(command, comments=True)) == command.endswith("# fails"), command
+            for command in re.findall(r"^\$ (pytest .*)", text, re.MULTILINE):
+                subprocess.run([sys.executable, "-m", *shlex.split(command)], check=True)
+        elif named := re.match(r"# (\w+\.py)\n", text):
+            Path(named[1]).write_text(text, encoding="utf-8")
+        else:
+            path = Path(f"example{index}.py").resolve()  # Triton and the budget read the source
+            path.write_text(text, encoding="utf-8")
+            exec(compile(text, path, "exec"), namespace)
+
+
+def cubesim_command(words):
+    if words[0] == "run":  # it adds a device to torch for good
+        return subprocess.run([sys.executable, "-m", "cubesim", *words]).returncode
+    return main(words)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p != TRITON_PAGE], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
-    for language, text in examples(page):
-        if language == "python":
-            exec(compile(text, f"<{page.name}>", "exec"), namespace)
-            continue
-        for command in re.findall(r"^\$ cubesim (.*)", text.replace("\\\n", " "), re.MULTILINE):
-            assert main(shlex.split(command, comments=True)) == command.endswith("# fails"), command
+    run_examples(page)
 
 
 def test_the_readme_shows_what_its_command_prints(capsys):

@@ -155,8 +155,10 @@ class Composition(Operator[...]):
 
     def _call_reference(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: list[tuple[int, ...]]) -> Any:
         function: Any = self.given_reference
-        kwargs = {name: x for name, x in kwargs.items() if name != "chip" or _takes(function, "chip")}
-        args, kwargs = mapped(lambda x: self._for_function(widened(x)), (args, kwargs))
+        bound = self.__signature__.bind(*args, **kwargs)
+        if not _takes(function, "chip"):
+            bound.arguments.pop("chip", None)
+        args, kwargs = mapped(lambda x: self._for_function(widened(x)), (bound.args, bound.kwargs))
         with intercepting(None):
             result = _owned(mapped(_as_array, function(*args, **kwargs)))
         found = [each.shape for each in _named_outputs(result, "the reference").values()]

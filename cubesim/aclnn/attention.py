@@ -71,7 +71,7 @@ def _flash(operands: tuple[Any, ...], options: dict[str, Any], outputs: tuple[An
 def _flash_options(pse: Any, mask: Any, keep: Any, before: Any, after: Any, precise: Any, mode: Any) -> dict[str, Any]:
     refuse_unless("keepProb", keep, 1)
     options = _hidden(mask, mode, before, after) | {"bias": optional(pse, "the shift"), "scale_bias": True}
-    return options | ({"zero_hidden_rows": precise == 2} if "mask" in options else {})
+    return options | ({"zero_hidden_rows": precise >= 2} if "mask" in options else {})
 
 
 def flash_attention(

@@ -32,9 +32,7 @@ def arguments_for(operator: str, inputs: list[Input]) -> list[Any]:
     values = _matched(operator, [each for each in inputs if each.name not in (*_FOR_THE_PLUGIN, *by_strides)])
     for name in aclnn.outputs(operator):
         if name in values or "Optional" not in name:
-            described = values.get(name)
-            is_described = isinstance(described, Seeded)
-            values[name] = aclnn.Output(described.shape or None, described.dtype) if is_described else aclnn.Output()
+            values[name] = _output(values.get(name))
     for name in parameters:
         if name not in values and name not in optional:
             raise CubeSimError(f"'inputs' has no entry named {name!r}")
@@ -58,6 +56,11 @@ def _matched(operator: str, inputs: list[Input]) -> dict[str, Any]:
         if len(inputs) != len(names):
             raise CubeSimError(f"'inputs' has {len(inputs)} entries, but aclnn{operator} takes {', '.join(names)}")
     return {name: each.value for name, each in zip(names, inputs, strict=True)}
+
+
+def _output(described: Any) -> aclnn.Output:
+    """An output without axes gives only its dtype."""
+    return aclnn.Output(described.shape or None, described.dtype) if isinstance(described, Seeded) else aclnn.Output()
 
 
 def _stem(name: str) -> str:

@@ -38,7 +38,7 @@ def add_operator_arguments(parser: argparse.ArgumentParser, optional: bool = Fal
     parser.add_argument("--accumulation", metavar="MODEL", help="another adder: fma, exact, aligned, hopper, ...")
     parser.add_argument("--hf32-rounding", metavar="MODE", help="another HF32 rule: even, away or truncate")
     parser.add_argument("--saturate", action="store_true", default=None, help="overflow to the largest value")
-    words = parser.get_default("words") or ()
+    words = parser.get_default("words") or []
     named = next((word for word in words if _built_in_name(word) in OPERATORS or _FUNCTION.fullmatch(word)), None)
     if named is not None:
         operator = get_operator(named)

@@ -8,7 +8,7 @@ import numpy as np
 from cubesim.errors import invalid
 from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import allocate, format_of
-from cubesim.formats.blocks import blocks, ceil_div, chunks
+from cubesim.formats.blocks import blocks, ceil_div, chunks, part
 from cubesim.formats.catalog import FLOAT32, INT8, INT32, UINT8, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
@@ -25,11 +25,11 @@ def random_tensor(shape: tuple[int, ...], format: Format, seed: int | Sequence[i
     byte = INT8 if format.signed else UINT8
     low, high = int(max(format.min_value, byte.min_value)), int(min(format.max_value, byte.max_value))
     for chunk in blocks(x.size, _DRAWN_AT_ONCE):
-        part = x.reshape(-1)[chunk]
+        flat = x.reshape(-1)[chunk]
         if format.is_integer:
-            part[...] = cast(generator.integers(low, high, part.size, np.int16, endpoint=True), format)
+            flat[...] = cast(generator.integers(low, high, flat.size, np.int16, endpoint=True), format)
         else:
-            part[...] = cast(generator.standard_normal(part.size, np.float32), format)
+            flat[...] = cast(generator.standard_normal(flat.size, np.float32), format)
     return x
 
 
@@ -51,8 +51,9 @@ def cast_within_range(x: np.ndarray, format: Format, name: str) -> np.ndarray:
         raise invalid(f"{name} holds {x.dtype}, not {format}; if those are its bits, add :{format} to its name")
     result, lost = cast(x, format), 0
     for chunk in chunks(x.shape, weight=4):
-        before, after = widen(x[(*chunk, ...)]), widen(result[(*chunk, ...)])
-        lost += np.count_nonzero(before != after if format.is_integer else np.isfinite(before) & ~np.isfinite(after))
+        before, after = widen(part(x, chunk)), widen(part(result, chunk))
+        beyond = before != after if format.is_integer else np.isfinite(before) & ~np.isfinite(after)
+        lost += int(np.count_nonzero(beyond))
     if lost:
         raise invalid(f"{name} has {lost:,} {'value' if lost == 1 else 'values'} beyond the range of {format}")
     return result

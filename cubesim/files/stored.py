@@ -11,7 +11,7 @@ import numpy as np
 from cubesim.errors import CubeSimError, invalid
 from cubesim.files.printed import Digits
 from cubesim.formats.arrays import check_size
-from cubesim.formats.blocks import ceil_div, chunks
+from cubesim.formats.blocks import ceil_div, chunks, part
 from cubesim.formats.catalog import get_format
 from cubesim.hardware.layouts import get_layout
 from cubesim.json_fields import parse_json
@@ -121,4 +121,4 @@ def flatten(root: Any, is_leaf: Any) -> dict[str, Any]:
 def write_bytes(stream: BinaryIO, x: np.ndarray) -> None:
     """The elements in row-major order, in chunks so that Ctrl-C is heard."""
     for chunk in chunks(x.shape, weight=x.itemsize, limit=CHUNK_BYTES):
-        stream.write(np.ascontiguousarray(x[(*chunk, ...)]).reshape(-1).view(np.uint8).data)
+        stream.write(np.ascontiguousarray(part(x, chunk)).reshape(-1).view(np.uint8).data)

@@ -109,7 +109,8 @@ def _parse(line: bytes) -> Result:
                 values[name] = field(record, name, kind)
         if "metrics" in values:
             values["metrics"] = Metrics(*(_metric(values["metrics"], name) for name in _METRIC_FIELDS))
-    return Result(**values | {"shape": tuple(values["shape"])})
+    values["shape"] = tuple(values["shape"])
+    return Result(**values)
 
 
 def _metric(metrics: dict[str, Any], name: str) -> Any:

@@ -79,6 +79,41 @@ class Unit:
             terms = [self.add(x, y) for x, y in zip(terms[::2], [*terms[1::2], 0.0], strict=False)]
         return terms[0]
 
+    def abs(self, x):
+        return abs(x)
+
+    def neg(self, x):
+        return -x
+
+    def clip(self, x, low, high):
+        return self.minimum(self.maximum(x, low), high)
+
+    def where(self, condition, x, y):
+        return x if condition else y
+
+    def reciprocal(self, x):
+        x = self.flush(x)
+        if not 0 < abs(x) < math.inf:
+            return self.divide(1.0, x)
+        m, e = math.frexp(abs(x))
+        entry = (2**19 // (2 * math.floor(512 * m) + 1) + 1) // 2
+        return self.flush(self.round(math.copysign(math.ldexp(entry / 256, -e), x)))
+
+    def rsqrt(self, x):
+        return self.divide(1.0, self.sqrt(x))
+
+    def exp2(self, x):
+        return self.exp(self.mul(x, f32(math.log(2))))
+
+    def log2(self, x):
+        return self.mul(self.ln(x), f32(math.log2(math.e)))
+
+    def erf(self, x):
+        return self.round(math.erf(x))
+
+    def gelu_erf(self, x):
+        return self.mul(self.mul(x, 0.5), self.add(self.erf(self.mul(x, f32(2**-0.5))), 1.0))
+
     def relu(self, x):
         return self.maximum(x, 0.0)
 

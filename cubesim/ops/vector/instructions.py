@@ -10,6 +10,7 @@ from cubesim.engine.vector_math import VectorUnit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import Rounding, get_rounding
+from cubesim.formats.convert import widen
 from cubesim.formats.rounding import round_to_integer
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.values import Value
@@ -165,8 +166,9 @@ def neg(x: Any, *, chip: ChipLike = "910b", out_dtype: Any = None) -> Call:
 @Operator
 def where(condition: Any, x: Any, y: Any, *, chip: ChipLike = "910b", out_dtype: Any = None) -> Call:
     """`x` where `condition` is true or non-zero, otherwise `y`."""
-    mask = as_array(condition, "condition").astype(bool, copy=False).view(np.uint8)
-    return _WHERE.call(chip, out_dtype, mask, x, y)
+    condition = as_array(condition, "condition")
+    mask = condition if condition.dtype == bool else np.asarray(widen(condition) != 0)
+    return _WHERE.call(chip, out_dtype, mask.view(np.uint8), x, y)
 
 
 @Operator

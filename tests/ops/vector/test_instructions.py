@@ -17,7 +17,9 @@ pytestmark = pytest.mark.bits
 
 CHIPS = ["910b", "950"]
 INSTRUCTIONS = ["add", "sub", "mul", "mul_add", "divide", "sqrt", "exp", "ln", "maximum", "minimum"]
-EPILOGUES = ["relu", "leaky_relu", "sigmoid", "silu", "gelu", "tanh"]
+INSTRUCTIONS += ["reciprocal", "abs", "neg", "clip", "where"]
+EPILOGUES = ["relu", "leaky_relu", "sigmoid", "silu", "gelu", "tanh", "erf"]
+PROGRAMS = [*EPILOGUES, "rsqrt", "exp2", "log2"]
 few = settings(max_examples=max(settings().max_examples // 8, 1))
 
 # The float32 inputs whose results lie closest to a rounding boundary.
@@ -41,7 +43,7 @@ def test_instructions_round_once_to_the_working_type(name, format, chip, rng):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize("name", PROGRAMS)
 @few
 @given(rng=generators)
 def test_epilogues_round_every_step(name, chip, rng):
@@ -53,6 +55,33 @@ def test_epilogues_round_every_step(name, chip, rng):
 def test_epilogues_approximate_their_references(name):
     x, function = np.linspace(-30, 30, 1001, dtype=np.float32), getattr(vector, name)
     assert np.abs(function(x) - function.reference(x)).max() < 4e-6
+
+
+def test_gelu_in_its_erf_form():
+    x = floats(np.random.default_rng(0), 300, "float32")
+    oracle.assert_same(vector.gelu(x, "none"), each(Unit("910b").gelu_erf, x))
+    assert vector.gelu.reference(np.float32(-10), "none") == pytest.approx(-7.619853024160526e-23, rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("mode", ["even", "away", "floor", "ceil", "truncate"])
+def test_round_gives_whole_numbers_of_the_same_type(mode):
+    x = np.float16([-2.5, -1.5, -0.75, 0.4998, 0.5, 1.5, 2.5, 1023.5, 60000])
+    expected = [float(oracle.to_multiple(float(value), 1, mode)) for value in x]
+    assert vector.round(x, mode).dtype == np.float16
+    assert vector.round(x, mode).tolist() == vector.round.reference(x, mode).tolist() == expected
+
+
+def test_a_condition_has_no_bearing_on_the_type():
+    result = vector.where(np.array([True, False]), np.float16([1, 2]), -np.inf)
+    assert result.dtype == np.float16 and result.tolist() == [1, -np.inf]
+    assert vector.clip(np.float16([-3, 3]), max=1).tolist() == [-3, 1]
+
+
+def test_a_repeated_call_follows_its_operands_strides_and_the_sign_of_a_zero():
+    x = np.arange(16, dtype=np.float32).reshape(4, 4)
+    for y in (x, x, x.T, x[::-1], x):
+        assert np.array_equal(vector.add(x, y), x + y)
+    assert [np.signbit(vector.mul(x, zero)).all() for zero in (0.0, -0.0)] == [False, True]
 
 
 def test_an_epilogue_works_in_float32_whatever_the_types_around_it():
@@ -185,6 +214,10 @@ def test_operators_plan_and_pickle():
         (lambda: vector.exp([1.0], out_dtype="int8"), "out_dtype"),
         (lambda: vector.exp([1.0], chip="910"), "lerp only"),
         (lambda: vector.leaky_relu([1.0], "steep"), "negative_slope"),
+        (lambda: vector.gelu([1.0], "erf"), "approximate"),
+        (lambda: vector.round([1.0], "odd"), "rounding"),
+        (lambda: vector.reduce_sum([1.0], order="any"), "order"),
+        (lambda: vector.sum([[1.0]], (0, -2)), "twice"),
         (lambda: vector.reduce_sum([1.0], 1), "axis"),
         (lambda: vector.reduce_max(np.ones(0)), "empty"),
     ],

@@ -184,13 +184,3 @@ def round(x: Any, rounding: str = "even", *, chip: ChipLike = "910b", out_dtype:
     if mode not in _ROUND:
         raise invalid(f"rounding must be one of {', '.join(_ROUND)}, got {rounding!r}")
     return _ROUND[mode].call(chip, out_dtype, x)
-
-
-def __getattr__(name: str) -> Any:
-    """Until its users import the activations and reductions from their own modules."""
-    from cubesim.ops.plan import OPERATORS
-    from cubesim.ops.vector import activations, reductions  # noqa: F401
-
-    if name not in OPERATORS:
-        raise AttributeError(name)
-    return OPERATORS[name]

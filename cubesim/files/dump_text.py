@@ -32,7 +32,7 @@ _WRITTEN_AT_ONCE = 1 << 16
 
 def read_text(source: Source) -> Stored:
     """A log with DumpTensor lines, or else a table of numbers."""
-    text = source.content()
+    text = source.text()
     repeats = defaultdict(list)
     for header in _HEADER.finditer(text):
         repeats[header["desc"].decode()].append(header)
@@ -76,7 +76,7 @@ def _plain(x: np.ndarray) -> np.ndarray:
     return widen(x)
 
 
-def _tensor_after(header: re.Match[bytes], text: bytes) -> Stored:
+def _tensor_after(header: re.Match[bytes], text: bytearray) -> Stored:
     dtype = named_dtype(header["dtype"].decode().lower().removeprefix("dt_").removesuffix("_t"), "data_type")
     start, note = header.end(), ""
     if text.startswith(b"[", start):
@@ -97,7 +97,7 @@ def _tensor_after(header: re.Match[bytes], text: bytes) -> Stored:
     return Stored(x.reshape(shape) if x.size == size else x, digits=DEVICE_DIGITS if from_device else None, note=note)
 
 
-def _nested_list(text: bytes, start: int) -> tuple[Numbers, tuple[int, ...]]:
+def _nested_list(text: bytearray, start: int) -> tuple[Numbers, tuple[int, ...]]:
     """The list that opens at `start`, and its shape."""
     counts: list[int] = []  # of items so far in each open list
     extents: dict[int, int] = {}  # by the level of nesting

@@ -25,7 +25,7 @@ _WORD = re.compile(rb"[^\s,;\[\]]+")
 class Numbers(NamedTuple):
     """A span of text that holds only numbers, between spaces, commas, semicolons and brackets."""
 
-    text: bytes
+    text: bytearray
     start: int
     stop: int
 
@@ -38,7 +38,7 @@ class Numbers(NamedTuple):
             start = stop
 
     def spaced(self) -> bytes:
-        return self.text[self.start : self.stop].translate(_TO_SPACES)
+        return bytes(self.text[self.start : self.stop]).translate(_TO_SPACES)
 
     def size(self) -> int:
         if self.stop - self.start <= _CHUNK_BYTES:
@@ -68,7 +68,7 @@ class Numbers(NamedTuple):
         return CubeSimError(f"line {line_at(self.text, word.start())} has {shown!r:.40}, which is no {format} value")
 
 
-def line_at(text: bytes, position: int) -> int:
+def line_at(text: bytearray, position: int) -> int:
     return max(text.count(b"\n", 0, position), text.count(b"\r", 0, position)) + 1
 
 

@@ -4,8 +4,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Source:
     """A file, and what is asked of it."""
 
     path: Path
-    stream: BinaryIO
+    stream: BufferedReader
     size: int
     head: bytes  # enough of the start for any header but that of safetensors
     key: str | None
@@ -31,6 +32,13 @@ class Source:
     def content(self) -> bytes:
         self.stream.seek(0)
         return self.stream.read()
+
+    def text(self) -> bytearray:
+        """The content, for a reader that edits it in place."""
+        text = bytearray(self.size)
+        self.stream.seek(0)
+        del text[self.stream.readinto(text) :]
+        return text
 
     def part(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """These bytes as uint8, in memory of their own unless mapping was asked for."""

@@ -1,6 +1,5 @@
 """Plain numbers, a row to a line, as `np.savetxt` and spreadsheets write them."""
 
-import codecs
 import math
 import re
 
@@ -10,17 +9,19 @@ from cubesim.files.printed import Digits
 from cubesim.files.stored import Stored, named_dtype
 from cubesim.formats.catalog import FLOAT64
 
-_COMMENT = re.compile(rb"#(?!N/A|[A-Z/0]+[!?])[^\r\n]*")  # but not a spreadsheet's #DIV/0!, which is refused
-_QUOTED = re.compile(rb'"([^\s",;]+)"')
+# A byte order mark, quotes round a number, and comments, but not a spreadsheet's #DIV/0!, which is refused.
+_IGNORED = (rb"\A\xef\xbb\xbf", rb'"(?=[^\s",;]+")', rb'"(?<=\S")(?=[\s,;]|\Z)', rb"#(?!N/A|[A-Z/0]+[!?])[^\r\n]*")
 _ROW = re.compile(rb"[^\s,;][^\r\n]*")
 _EMPTY_FIELD = re.compile(rb"[,;] *[,;] *[^\s,;]|(?:^|[\r\n]) *[,;] *[^\s,;]")
 _EXPONENT = re.compile(rb"[eE][-+]?\d+")
 _DECIMAL_COMMA = re.compile(rb"\d,\d+(?:[eE][-+]?\d+)?[ \t;]+[-+]?\d|\d[ \t;]+[-+]?\d+,\d")
 
 
-def read_table(text: bytes, dtype: object) -> Stored:
+def read_table(text: bytearray, dtype: object) -> Stored:
     """One row or one column is a vector, as `np.loadtxt` has it."""
-    text = _QUOTED.sub(rb"\1", _COMMENT.sub(b"", text.removeprefix(codecs.BOM_UTF8)))
+    for pattern in _IGNORED:
+        for found in re.finditer(pattern, text):  # blanked in place, since the text may be large
+            text[found.start() : found.end()] = b" " * len(found[0])
     if b"\0" in text:
         raise invalid("it is not text in ASCII or UTF-8; save it as that, or give form='raw' if it is binary")
     numbers = Numbers(text, 0, len(text))
@@ -34,7 +35,7 @@ def read_table(text: bytes, dtype: object) -> Stored:
     return Stored(x if columns in (1, size) else x.reshape(-1, columns), digits=_digits(numbers))
 
 
-def _count_columns(text: bytes) -> int:
+def _count_columns(text: bytearray) -> int:
     if b"," in text or b";" in text:
         if found := _DECIMAL_COMMA.search(text):
             raise invalid(f"line {line_at(text, found.start())} seems to have decimal commas; write 1.5 for 1,5")

@@ -35,6 +35,7 @@ def test_integers_keep_every_digit(path):
         (b"1,,2\n3,,4\n", None, "empty field"),
         (b"# title\nx,y\n1,2\n", None, "line 2 has 'x'"),
         (b"#DIV/0!,2\n1,2\n", None, "line 1 has '#DIV/0!'"),
+        (b'"1,234.5",2\n', None, "no float64 value"),
         (b"1 2.5\n", "int8", "'2.5', which is no int8 value"),
         (b"1 nan\n", "int8", "no int8 value"),
         ("1 2".encode("utf-16"), None, "UTF-8"),

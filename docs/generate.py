@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from cubesim.atomic import atomic_write
-from cubesim.hardware.chips import CHIPS
 from cubesim.hardware.evidence import Evidence
 
 SECTION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -24,16 +23,6 @@ def table(columns: list[str], rows: Iterable[Iterable[str]]) -> Iterator[str]:
 
 def levels() -> Iterator[str]:
     return table(["Level", "Meaning"], ((level, level.meaning) for level in Evidence))
-
-
-def chips() -> Iterator[str]:
-    for chip in CHIPS:
-        yield from (f"### {chip}{'' if chip.units else ' (lerp only)'}", "")
-        yield from (f"Arch {chip.arch}. SoC names: {', '.join(chip.soc_names)}.", "")
-        rivals = {unit.claim: ", ".join(f"`{rival}`" for rival in unit.rivals) for unit in chip.units}
-        rows = ((c.subject, f"`{c.value}`", c.evidence, c.note, rivals.get(c, "")) for c in chip.claims())
-        yield from table(["Parameter", "Value", "Evidence", "Note", "Rival"], rows)
-        yield ""
 
 
 def _parameters(item: Any) -> str:
@@ -65,7 +54,7 @@ def api() -> Iterator[str]:
 
 
 def regenerated(text: str) -> str:
-    sections = {"levels": levels, "chips": chips, "api": api}
+    sections = {"levels": levels, "api": api}
     return SECTION.sub(lambda match: match[1] + "\n".join(sections[match[2]]()).rstrip() + "\n" + match[3], text)
 
 

@@ -11,6 +11,7 @@ from cubesim.formats.catalog import FLOAT64
 
 # A byte order mark, quotes round a number, and comments, but not a spreadsheet's #DIV/0!, which is refused.
 _IGNORED = (rb"\A\xef\xbb\xbf", rb'"(?=[^\s",;]+")', rb'"(?<=\S")(?=[\s,;]|\Z)', rb"#(?!N/A|[A-Z/0]+[!?])[^\r\n]*")
+_SAMPLE_BYTES = 1 << 16  # enough to show which decimal mark a file has
 _ROW = re.compile(rb"[^\s,;][^\r\n]*")
 _EMPTY_FIELD = re.compile(rb"[,;] *[,;] *[^\s,;]|(?:^|[\r\n]) *[,;] *[^\s,;]")
 _EXPONENT = re.compile(rb"[eE][-+]?\d+")
@@ -37,7 +38,7 @@ def read_table(text: bytearray, dtype: object) -> Stored:
 
 def _count_columns(text: bytearray) -> int:
     if b"," in text or b";" in text:
-        if found := _DECIMAL_COMMA.search(text):
+        if found := _DECIMAL_COMMA.search(text, 0, _SAMPLE_BYTES):
             raise invalid(f"line {line_at(text, found.start())} seems to have decimal commas; write 1.5 for 1,5")
         if found := _EMPTY_FIELD.search(text):
             raise invalid(f"line {line_at(text, found.end())} has an empty field; write nan for a missing value")

@@ -1,13 +1,14 @@
 """`cubesim compare`."""
 
 import argparse
+import math
 import textwrap
 from typing import Any
 
 from cubesim.analysis.compare.comparison import compare
 from cubesim.analysis.standards.catalog import STANDARDS
 from cubesim.cli.reports import add_report_options, show
-from cubesim.cli.tensors import TENSOR_HELP, parse_shape, read_tensor
+from cubesim.cli.tensors import TENSOR_HELP, parse_shape, read_result, read_tensor
 from cubesim.errors import invalid
 from cubesim.formats.catalog import FLOAT32
 
@@ -24,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{TENSOR_HELP}\n\n{standards}\n\n{_EXAMPLES}"
     parser.add_argument("actual", metavar="ACTUAL", help="the result under test")
     parser.add_argument("golden", metavar="GOLDEN", help="the same result, usually in higher precision")
-    parser.add_argument("--standard", metavar="NAME", help="a standard, or all (default: mixed; dual with a baseline)")
+    parser.add_argument("--standard", metavar="NAME", help="a standard, or all (default: mixed or dual, without holes)")
     parser.add_argument("--baseline", metavar="FILE", help="the same result from a GPU or CPU, at ACTUAL's precision")
     parser.add_argument("--dtype", help="the result's type, or hf32: it sets the limits, and is that of raw files")
     parser.add_argument("--shape", help="of raw files (default: flat)")
@@ -37,10 +38,10 @@ def run(arguments: argparse.Namespace) -> int:
     options = dict(map(_option, arguments.set))
     dtype = FLOAT32.name if str(arguments.dtype).lower() == "hf32" else arguments.dtype
     shape = arguments.shape and parse_shape(arguments.shape)
-    actual = read_tensor(arguments.actual, dtype=dtype, shape=shape)
-    golden = read_tensor(arguments.golden, dtype=dtype, shape=shape or actual.shape)
+    actual = read_result(arguments.actual, dtype=dtype, shape=shape)
+    golden = read_result(arguments.golden, dtype=dtype, shape=shape or actual.shape)
     baseline = arguments.baseline and read_tensor(arguments.baseline, dtype=actual.dtype, shape=golden.shape)
-    if actual.ndim == 1 and actual.size == golden.size:
+    if actual.shape == (math.prod(golden.shape),):
         actual = actual.reshape(golden.shape)
     verdict = compare(
         actual, golden, standard=arguments.standard, baseline=baseline, k=arguments.k, dtype=arguments.dtype, **options

@@ -73,6 +73,10 @@ class Invocation:
         """This invocation's part of a result of the whole operator."""
         return result if self.part is None else self.part.of(result)
 
+    def pick_reference(self, reference: Any) -> Any:
+        """The same for a result in float64, which has plain values in place of an `MXArray`."""
+        return reference if self.part is None else self.part.entry(reference)
+
     def split(self, result: Any, mx_fields: tuple[str, ...] = (MX_VALUES,)) -> list[tuple[Part, "Invocation"]]:
         """Each array in this call's `result`, with an invocation that gives it alone."""
         roles, parts = self.call.roles, parts_of(result, self.call.roles.outputs, mx_fields)

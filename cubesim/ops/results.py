@@ -25,10 +25,13 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     format: Format
 
+    def entry(self, result: Any) -> Any:
+        """The array or `MXArray` that has this part."""
+        return result[self.position] if self.position is not None and isinstance(result, tuple | list) else result
+
     def of(self, result: Any) -> Any:
         """This part of a result, in which an `MXArray` may also be a pair of elements and scales."""
-        if self.position is not None and isinstance(result, tuple | list):
-            result = result[self.position]
+        result = self.entry(result)
         if self.field is None or result is None:
             return result
         if isinstance(result, tuple | list):
@@ -39,10 +42,10 @@ class Part(NamedTuple):
         """A call that gives this part alone."""
 
         def reference() -> Any:
-            exact = self._replace(field=None).of(whole.reference())
+            exact = self.entry(whole.reference())
             if self.field not in MX_FIELDS:
                 return exact
-            quantized = self._replace(field=None).of(whole.run())
+            quantized = self.entry(whole.run())
             return exact / scale_of_each(quantized) if self.field == "elements" else widen(quantized.scales)
 
         plan = replace(whole.plan, shape=self.shape, format=self.format, output_steps=())

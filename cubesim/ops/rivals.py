@@ -16,6 +16,7 @@ from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Plan
 
 _UNSETTLED = (Evidence.GOLDEN, Evidence.FITTED, Evidence.ASSUMED)
+_HOST_ADDERS = (FMA, Exact())
 _MATH_TYPES = {0: "0 (KEEP_DTYPE)", 3: "3 (USE_HF32), or 1", 2: "2 (USE_FP16)"}
 _HF32_RULES = {
     Rounding.EVEN: "rounded to HF32 with ties to even",
@@ -53,10 +54,12 @@ def rival_chips(chip: Chip, kinds: Iterable[str | None], claims: Iterable[Claim]
             yield Rival("hf32_rule", f"{claim.subject} = {other}", replace(chip, **{claim.subject: other}))  # type: ignore[arg-type]
 
 
-def host_adders(chip: Chip, kinds: Iterable[str | None]) -> Iterator[Rival]:
+def host_adders(
+    chip: Chip, kinds: Iterable[str | None], models: Iterable[Accumulation] = _HOST_ADDERS
+) -> Iterator[Rival]:
     """The chip with the worst and the best of the sums that round to nearest, which a CPU's lie between."""
     for kind in _float_kinds(chip, kinds):
-        yield from _with_adders(chip, kind, (FMA, Exact()))
+        yield from _with_adders(chip, kind, models)
 
 
 def gpu_adders(chip: Chip, kinds: Iterable[str | None]) -> Iterator[Rival]:
@@ -73,6 +76,10 @@ def legal_chips(plan: Plan) -> Iterator[Rival]:
     yield from rival_chips(chip, kinds, plan.claims)
     yield from host_adders(chip, kinds)
     yield from gpu_adders(chip, unknown)
+
+
+def leaves_math_type_open(invocation: Invocation) -> bool:
+    return invocation.takes("cube_math_type") and "cube_math_type" not in invocation.arguments
 
 
 def other_settings(invocation: Invocation) -> Iterator[Setting]:

@@ -136,7 +136,7 @@ def _for_terminal(section: Section) -> Any:
         grid.add_column(Text(_visible(name)), justify=section.side(index), overflow="fold")
     for row in section.cells():
         grid.add_row(
-            *(Text(_visible(cell), _CELL_COLOURS.get(cell, "")) for cell in row), style="bold" * (len(row) == 1)
+            *(Text(_visible(cell), _CELL_COLOURS.get(cell, "")) for cell in row), style="bold" if len(row) == 1 else ""
         )
     return grid
 

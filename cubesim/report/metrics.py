@@ -1,6 +1,7 @@
 """How far a result is from its reference."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.catalog import FLOAT64, Format, get_format
 from cubesim.jit.values import F64, Value, constant, maximum, where
+from cubesim.report.display import Table
 
 _EXPONENT_MASK = 0x7FF << 52
 _SAFE_TO_SQUARE = 400  # binary exponents
@@ -47,6 +49,15 @@ class Metrics:
     def effective_bits(self) -> float:
         """-log2 of the relative L2 error."""
         return max(0.0, -math.log2(self.relative_l2)) if self.relative_l2 else math.inf
+
+    @property
+    def bits_text(self) -> str:
+        return f"{self.effective_bits:.1f}" if self.relative_l2 else "all"
+
+    @property
+    def ulps_to_show(self) -> float | None:
+        """None where the error is as large as the reference, whose last place then measures nothing."""
+        return self.typical_ulps if self.finite_relative_l2 < 1 else None
 
     def to_dict(self) -> dict[str, float]:
         return asdict(self) | {"effective_bits": self.effective_bits}
@@ -88,6 +99,16 @@ def measure(actual: Any, reference: Any, format: Any = None, where: np.ndarray |
             for name in ("count", "differing", "non_finite", "overflows", "clipped", "underflows", "subnormals")
         },
     )
+
+
+def error_table(rows: Mapping[str, Metrics], title: str = "") -> Table:
+    """The main figures of each result, after its name if there is a title."""
+    columns = [title, "rel L2", "max error", "typical ULPs", "bias", "bits"]
+    cells: list[list[Any]] = [
+        [name, found.relative_l2, found.max_error, found.ulps_to_show, found.bias, found.bits_text]
+        for name, found in rows.items()
+    ]
+    return Table(columns, cells) if title else Table(columns[1:], [row[1:] for row in cells], "")
 
 
 def ratio(part: float, whole: float) -> float:

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from cubesim.atomic import atomic_write
-from cubesim.engine.scan import Terms, blocks, scores
+from cubesim.engine.scan import Terms, scores
 from cubesim.errors import CubeSimError, invalid
 from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.blocks import ceil_div, chunks
 from cubesim.formats.catalog import Format, get_format
 from cubesim.jit.values import Value
-from cubesim.ops.plan import Plan
 from cubesim.report.display import percent
 from cubesim.report.metrics import ranked, ulp
 
 TILE = 16
+_CHUNK_ELEMENTS = 1 << 18
 _TITLE_WIDTH = 100
 _MOST_CELLS = 512  # along one side of the heat map; beyond that a cell shows the worst of several elements
 _MOST_GRID_LINES = 48
@@ -61,12 +62,6 @@ def save_figure(figure: Any, path: str | os.PathLike[str] | None) -> Any:
     return figure
 
 
-def columns_from(plan: Plan) -> int:
-    """The `split` that shows an operator's tiles: a convolution's are channels by positions."""
-    rank = plan.operator[-2:-1]
-    return -int(rank) if plan.operator.startswith("conv") and rank.isdigit() else -1
-
-
 def plot_errors(actual: Any, reference: Any, path: str | os.PathLike[str] | None = None, **options: Any) -> Any:
     """A figure of `draw_errors`, saved if there is a path."""
     figure = new_figure(10, 4.4)
@@ -82,11 +77,11 @@ def draw_errors(
     title: str = "",
     format: Any = None,
     region: tuple[slice, ...] | None = None,
-    split: int = -1,
+    image_rank: int = 0,
 ) -> None:
     """A heat map of the absolute error with the cube's tile grid, beside a histogram of the error in ULPs.
 
-    Axes before `split` run down the map and the rest across. `region` is outlined.
+    The last axis runs across the map, or for an image its last `image_rank`. `region` is outlined.
     """
     actual, reference = as_array(actual, "actual"), as_array(reference, "reference")
     if actual.shape != reference.shape or not actual.size:
@@ -94,9 +89,10 @@ def draw_errors(
     format = format_of(actual, "actual") if format is None else get_format(format, "format")
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     actual, reference = np.atleast_2d(actual), np.atleast_2d(reference)
-    _draw_heat_map(left, actual, reference, split % actual.ndim)
+    split = max(0, actual.ndim - (image_rank or 1))
+    _draw_heat_map(left, actual, reference, split)
     if region is not None:
-        _outline(left, actual.shape, region, split % actual.ndim)
+        _outline(left, actual.shape, region, split)
     _draw_histogram(right, actual, reference, format)
     figure.suptitle(textwrap.fill(title, _TITLE_WIDTH), parse_math=False)
 
@@ -117,8 +113,8 @@ def draw_bars(figure: Any, panels: dict[str, dict[str, float]], label: str, titl
 def _draw_histogram(axes: Any, actual: np.ndarray, reference: np.ndarray, format: Format) -> None:
     octaves = np.zeros(_HIGHEST_OCTAVE - _LOWEST_OCTAVE + 1, np.int64)
     unmatched = 0
-    for block in blocks(actual.shape):
-        ulps = scores(_error_terms, (actual[block], reference[block]), format).reshape(-1)
+    for chunk in chunks(actual.shape, limit=_CHUNK_ELEMENTS):
+        ulps = scores(_error_terms, (actual[chunk], reference[chunk]), format).reshape(-1)
         finite = ulps[ulps < math.inf]
         unmatched += ulps.size - finite.size
         # Bin n holds (2^(n-1), 2^n], so that a correctly rounded tie stays within half an ULP.
@@ -160,10 +156,12 @@ def _draw_heat_map(axes: Any, actual: np.ndarray, reference: np.ndarray, split: 
     axes.set(xlim=(-0.5, extents[1] - 0.5), ylim=(extents[0] - 0.5, -0.5))
     rows, columns = np.nonzero(np.isinf(cells))
     if rows.size <= _MOST_MARKS:
-        centres = ((at + 0.5) * step - 0.5 for at, step in ((columns, steps[1]), (rows, steps[0])))
-        axes.scatter(*centres, s=70, facecolors="none", edgecolors=_ALARM, linewidths=1.5, clip_on=False)
+        middles = ((at + 0.5) * step - 0.5 for at, step in ((columns, steps[1]), (rows, steps[0])))
+        axes.scatter(*middles, s=70, facecolors="none", edgecolors=_ALARM, linewidths=1.5, clip_on=False)
     if errors.size:
-        bar = axes.figure.colorbar(image, label="|error|" + " (worst in each cell)" * (max(steps) > 1), pad=0.02)
+        bar = axes.figure.colorbar(
+            image, label="|error| (worst in each cell)" if max(steps) > 1 else "|error|", pad=0.02
+        )
         bar.set_ticks(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
         bar.ax.yaxis.set_major_formatter("{x:g}")
         bar.minorticks_off()
@@ -181,17 +179,17 @@ def _draw_heat_map(axes: Any, actual: np.ndarray, reference: np.ndarray, split: 
         if max(pitches) == TILE
         else f"grid every {pitches[0] // TILE}x{pitches[1] // TILE} tiles"
     )
-    keys = [grid, *["white: exact"] * bool((cells == 0).any()), *["blue: NaN or Inf"] * bool(np.isinf(cells).any())]
-    axes.set_title("; ".join(keys), fontsize="small", loc="left")
+    keys = {grid: True, "white: exact": (cells == 0).any(), "blue: NaN or Inf": np.isinf(cells).any()}
+    axes.set_title("; ".join(key for key, shown in keys.items() if shown), fontsize="small", loc="left")
 
 
 def _worst_per_cell(actual: np.ndarray, reference: np.ndarray, split: int, steps: list[int]) -> np.ndarray:
     rows, columns = math.prod(actual.shape[:split]), math.prod(actual.shape[split:])
-    cells = np.zeros((-(-rows // steps[0]), -(-columns // steps[1])))
+    cells = np.zeros((ceil_div(rows, steps[0]), ceil_div(columns, steps[1])))
     done = 0
-    for block in blocks(actual.shape):
-        # A block is some whole rows, or a part of one.
-        errors = scores(_error_terms, (actual[block], reference[block]), None)
+    for chunk in chunks(actual.shape, limit=_CHUNK_ELEMENTS):
+        # A chunk is some whole rows, or a part of one.
+        errors = scores(_error_terms, (actual[chunk], reference[chunk]), None)
         errors = errors.reshape(-1, min(columns, errors.size))
         corner = divmod(done, columns)
         done += errors.size

@@ -2,24 +2,26 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.analysis.standards.base import Check, ComparedCase, limit_text
+from cubesim.analysis.standards.base import LIMITS, Check, ComparedCase, limit_text
 from cubesim.analysis.standards.catalog import STANDARDS, Standard, get_standard
 from cubesim.engine.scan import Totals
 from cubesim.errors import as_integer, invalid
+from cubesim.files import Printed
 from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import as_array, bits_of, format_of
 from cubesim.formats.catalog import FLOAT32, get_format
 from cubesim.formats.convert import widen
-from cubesim.report.display import Heading, Printable, Section, Table, counted, status
-from cubesim.report.metrics import Metrics
+from cubesim.report.display import Heading, Printable, Section, Table, counted, number, status
+from cubesim.report.metrics import Metrics, error_table
 from cubesim.report.plots import plot_errors
 
 _WORST_SHOWN = 5
+_RTOLS = 4  # how far beyond its rtol the default lets a whole result be
 
 
 class Element(NamedTuple):
@@ -57,7 +59,7 @@ class _Judgement(Printable):
         return f"{shape_text(self.case.actual.shape)} {'hf32' if self.case.hf32 else self.case.format}"
 
     def _error_sections(self) -> Iterator[Section]:
-        yield error_table(self.metrics)
+        yield error_table({"": self.metrics})
         if self.worst:
             rows = [[str(list(at)), f"{a:.9g}", f"{g:.9g}", float(a - g)] for at, a, g in self.worst]
             yield Table(["worst elements", "actual", "golden", "error"], rows)
@@ -76,14 +78,16 @@ class Verdict(_Judgement):
     @property
     def reason(self) -> str:
         """The first failed check, or the hole that a pass went through."""
-        if self.passed:
-            return f"hole: {self.holes[0]}" if self.holes else ""
-        return next(str(check) for check in self.checks if not check.passed)
+        if self.holes:
+            return f"hole: {self.holes[0]}"
+        return "" if self.passed else next(str(check) for check in self.checks if not check.passed)
 
     def sections(self) -> Iterator[Section]:
         result = "FAIL" if not self.passed else "PASS, but only through a hole" if self.holes else "PASS"
         offenders = f" ({counted(self.offenders, 'offending element')})" if self.offenders and not self.passed else ""
-        yield Heading(f"{result}: {self._subject} by {self.standard}{offenders}", None if self.holes else self.passed)
+        remark = ", which has a hole here" if self.holes and not self.passed else offenders
+        colour = None if self.holes and self.passed else self.passed
+        yield Heading(f"{result}: {self._subject} by {self.standard}{remark}", colour)
         yield from (f"- {text}" for text in (*self.holes, *self.notes))
         if self.checks:
             rows = [[c.name, c.value, f"{c.relation} {limit_text(c.limit)}", status(c.passed)] for c in self.checks]
@@ -107,7 +111,7 @@ class Verdict(_Judgement):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison(_Judgement):
-    """Every standard that applies, side by side. They contradict each other, so `passed` is the default one's."""
+    """Every standard that applies, side by side. They contradict each other, so `passed` is the default verdict."""
 
     standard: str
     verdicts: Mapping[str, Verdict]
@@ -145,14 +149,17 @@ def compare(
     """The `Verdict` of one standard on `actual`, or for `standard="all"` a `Comparison` of them all.
 
     `golden` is the result in higher precision, and `baseline` the result of a GPU or CPU at the precision of `actual`.
-    The standard defaults to "mixed", or to "dual" if there is a baseline. `k` is the length of the reduction.
+    A named standard is the vendor's, holes and all. The default is "mixed", or "dual" if there is a baseline, except
+    that it fails what would pass only through a hole. `k` is the length of the reduction.
     Limits follow the dtype of `actual`; pass `dtype="hf32"`, or the device's dtype if the data was widened since.
     `where` is a boolean mask of the elements to judge. `options` replace the standard's own limits.
     """
     case = _case(actual, golden, baseline, k, dtype, where)
     if isinstance(standard, str) and standard.strip().lower() == "all":
         return compare_all(case, options)
-    return judge(case, _default_standard(case) if standard is None else get_standard(standard), options)
+    if standard is None:
+        return _without_holes(judge(case, _default_standard(case), options), options)
+    return judge(case, get_standard(standard), options)
 
 
 def judge(case: ComparedCase, standard: Standard, options: Mapping[str, Any]) -> Verdict:
@@ -186,29 +193,27 @@ def compare_all(case: ComparedCase, options: Mapping[str, Any]) -> Comparison:
         if not any(name in own for own in taken.values()):
             raise invalid(f"none of the standards that apply has the option {name!r}")
     verdicts = {standard.name: judge(case, standard, own) for standard, own in taken.items()}
-    first = verdicts[default.name]
+    first = _without_holes(verdicts[default.name], taken[default])
     names = tuple(standard.name for standard in skipped)
     return Comparison(first.passed, case.metrics, first.worst, case, default.name, verdicts, names)
 
 
-def error_table(metrics: Metrics) -> Table:
-    columns = {
-        "rel L2": metrics.relative_l2,
-        "max error": metrics.max_error,
-        "typical ULPs": metrics.typical_ulps,
-        "max ULPs": metrics.max_ulps,
-        "bias": metrics.bias,
-        "bits": bits_text(metrics),
-    }
-    return Table(list(columns), [list(columns.values())], "")
-
-
-def bits_text(metrics: Metrics) -> str:
-    return f"{metrics.effective_bits:.1f}" if metrics.relative_l2 else "all"
-
-
 def _default_standard(case: ComparedCase) -> Standard:
     return get_standard("mixed" if case.baseline is None else "dual")
+
+
+def _without_holes(verdict: Verdict, options: Mapping[str, Any]) -> Verdict:
+    case, found = verdict.case, verdict.metrics
+    if case.actual.size and not found.count:
+        raise invalid("where selects no element, so there is nothing to judge")
+    if not verdict.passed or options:  # limits of the caller's own mean what they say
+        return verdict
+    holes = list(verdict.holes)
+    # An absolute limit lets anything through on values as small as itself.
+    too_far = case.baseline is None and case.kind in LIMITS and found.relative_l2 > _RTOLS * LIMITS[case.kind].rtol
+    if too_far and found.rmse > case.format.smallest and not holes:
+        holes.append(f"its atol lets through a relative L2 error of {number(found.relative_l2)} on such small values")
+    return replace(verdict, passed=not holes, holes=tuple(holes))
 
 
 def _name(standard: Standard, options: Mapping[str, Any]) -> str:
@@ -241,8 +246,12 @@ def _values_at(x: np.ndarray, places: list[tuple[int, ...]]) -> list[float]:
 
 
 def _case(actual: Any, golden: Any, baseline: Any, k: Any, dtype: Any, where: Any) -> ComparedCase:
+    given = actual, golden
     actual = _as_numbers(actual, "actual")
     golden = _as_numbers(golden, "golden", actual.shape)
+    # A text is judged to the digits printed.
+    actual = given[0].nearest(golden) if isinstance(given[0], Printed) else actual
+    golden = given[1].nearest(actual) if isinstance(given[1], Printed) else golden
     baseline = None if baseline is None else _as_numbers(baseline, "baseline", actual.shape)
     hf32 = isinstance(dtype, str) and dtype.strip().lower() == "hf32"
     format = FLOAT32 if hf32 else format_of(actual, "actual") if dtype is None else get_format(dtype)

@@ -1,7 +1,8 @@
 """Is a mismatch rounding or a bug, where, and why?
 
-`verdict` has `grading` hold the output to the limits of `tolerance`. For a bug, `search` tries the hypotheses of
-`arguments`, `outputs`, `depth` and `sparse` on a sample of the wrong elements, and simulates the best in full.
+`verdict` takes each result to the `judge`. That holds a sum of products to what another order may cost (`grading`,
+`orders`), and any other float result to the error of the legal routes (`noise`, `closeness`). For a bug, `causes`
+solves for what the device did.
 """
 
 from cubesim.analysis.diagnose.causes.catalog import Cause

@@ -1,74 +1,106 @@
-"""The call under examination, and what it gives when something is changed."""
+"""The call under examination."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from cubesim.formats.arrays import as_array, format_of
+from cubesim.errors import CubeSimError
+from cubesim.formats.arrays import bits_of, format_of
 from cubesim.formats.catalog import FLOAT32, Format
-from cubesim.formats.convert import cast, convert
+from cubesim.formats.codec import decode
+from cubesim.formats.convert import convert, widen
 from cubesim.formats.rounding import Conversion
+from cubesim.hardware.chip import FLOAT_KINDS, INTEGER_KINDS
+from cubesim.jit.elementwise import elementwise
+from cubesim.jit.values import U8, Value
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Call
+from cubesim.ops.rivals import Rival
 
 
 class Outcome(NamedTuple):
-    """A simulated `output`, which is `unrounded` after the roundings `steps`. A scalar has one axis here."""
+    """A simulated `output`, which is its `accumulators` after the roundings `steps`. A scalar has one axis here."""
 
     output: np.ndarray
-    unrounded: np.ndarray
+    accumulators: np.ndarray
     steps: tuple[Conversion, ...]
-    # Where the elements have moved, this takes any array of the output's shape the same way.
-    move: Callable[[np.ndarray], np.ndarray] | None = None
-
-    @property
-    def centre(self) -> np.ndarray:
-        return self.unrounded
 
     @classmethod
-    def of_output(cls, output: np.ndarray) -> "Outcome":
-        """For an output whose values before the last rounding are not known."""
-        output = np.atleast_1d(output)
-        format = format_of(output, "the output")
-        return cls(output, output, () if format.is_integer else (Conversion(format),))
-
-
-class Subject:
-    """An invocation with one result. `arguments` has the defaults too; `factors` and `addends` name those given."""
-
-    def __init__(self, invocation: Invocation) -> None:
-        self.invocation, self.call, self.plan = invocation, invocation.call, invocation.plan
-        self.roles, self.arguments = self.call.roles, dict(invocation.with_defaults)
-        self.factors, self.addends = self.given(self.roles.factors), self.given(self.roles.addends)
-        for name in (*self.factors, *self.addends):
-            self.arguments[name] = _operand(self.arguments[name], name)
-
-    def given(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name for name in names if self.arguments.get(name) is not None)
-
-    def prepare(self, changes: Mapping[str, Any]) -> Call:
-        return self.invocation.changed(**changes).call if changes else self.call
-
-    def outcome(self, changes: Mapping[str, Any]) -> Outcome:
-        call = self.prepare(changes)
-        if call.accumulators is None:
-            return Outcome.of_output(call.run())
-        return self.rounded(call.accumulators(), call.plan.output_steps)
-
-    def rounded(self, unrounded: np.ndarray, steps: tuple[Conversion, ...], format: Format | None = None) -> Outcome:
-        unrounded, format = np.atleast_1d(unrounded), format or self.plan.format
-        if unrounded.dtype == format.dtype and not steps:
-            return Outcome(unrounded, unrounded, steps)
-        if format.is_integer:
-            whole = cast(unrounded, format)
-            return Outcome(whole, whole, steps)
+    def of(cls, call: Call) -> "Outcome":
+        """For a call that `is_float_product`."""
+        assert call.accumulators is not None
+        accumulators, steps, format = np.atleast_1d(call.accumulators()), call.plan.output_steps, call.plan.format
+        if accumulators.dtype == format.dtype and not steps:
+            return cls(accumulators, accumulators, steps)
         fits = steps and (steps[-1].format == format or format == FLOAT32)
-        return Outcome(convert(unrounded, *steps, *([] if fits else [Conversion(format)]), to=format), unrounded, steps)
+        last = [] if fits else [Conversion(format)]
+        return cls(convert(accumulators, *steps, *last, to=format), accumulators, steps)
+
+    def at(self, points: np.ndarray) -> "Outcome":
+        return Outcome(elements_at(self.output, points), elements_at(self.accumulators, points), self.steps)
 
 
-def _operand(x: Any, name: str) -> Any:
-    if not isinstance(x, np.ndarray | list | tuple):
-        return x
-    x = as_array(x, name)
-    return cast(x, FLOAT32) if x.dtype == np.float64 else x
+class Choice(NamedTuple):
+    """A legal way to the result, other than the simulation's."""
+
+    cause: str
+    words: str
+    output: np.ndarray
+
+
+def is_float_product(call: Call) -> bool:
+    """Whether each output is a sum of float products in one accumulator, so that only their order is free."""
+    multiplies = bool(call.roles.factors) and call.plan.kind in FLOAT_KINDS
+    return multiplies and call.accumulators is not None and not (call.plan.format.is_integer or call.roles.determined)
+
+
+def is_determined(call: Call) -> bool:
+    """Whether any other bit than the simulation's is wrong. A quantiser at the end of float arithmetic has freedom."""
+    format = call.plan.format
+    sums_integers = bool(call.roles.factors) and call.plan.kind in INTEGER_KINDS
+    return call.roles.determined or (format.is_integer and (format.bits >= 32 or sums_integers))
+
+
+def other_routes(invocation: Invocation) -> Iterator[Choice]:
+    for route in invocation.routes():
+        if not route.convention:
+            yield from choice("other_route", route.name, partial(invocation.result_of, route))
+
+
+def other_chips(invocation: Invocation, rivals: Iterator[Rival]) -> Iterator[Choice]:
+    for rival in rivals if invocation.takes("chip") else ():
+        yield from choice(rival.cause, rival.name, invocation.on(rival.chip).run)
+
+
+def choice(cause: str, words: str, run: Callable[[], np.ndarray]) -> Iterator[Choice]:
+    """Nothing, if the operator has no such variant for these operands."""
+    with suppress(CubeSimError):
+        yield Choice(cause, words, np.atleast_1d(run()))
+
+
+def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Where two arrays of one dtype have other bits. Any NaN stands for any other."""
+    mask = np.empty(first.shape, np.uint8)
+    return elementwise(_differs, (format_of(first, "an output"),), [first, second], mask).view(bool)
+
+
+def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
+    return (first.shape, first.dtype) == (second.shape, second.dtype) and not differing(first, second).any()
+
+
+def elements_at(x: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """By flat indices."""
+    return bits_of(x)[np.unravel_index(points, x.shape)].view(x.dtype)
+
+
+def values_at(x: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The same in float64."""
+    return widen(elements_at(x, points))
+
+
+def _differs(format: Format, first: Value, second: Value) -> Value:
+    a, b = decode(first, format), decode(second, format)
+    return ((first != second) & ((a == a) | (b == b))).to(U8)

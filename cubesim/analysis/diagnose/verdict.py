@@ -1,197 +1,177 @@
 """From a device's output to a diagnosis."""
 
-from collections.abc import Iterator
+import math
+import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cubesim.analysis.compare.comparison import worst_elements
+from cubesim.analysis.compare.comparison import Element, worst_elements
 from cubesim.analysis.diagnose import region
-from cubesim.analysis.diagnose.case import DiagnosedCase, Outcome
 from cubesim.analysis.diagnose.causes.search import find_faults
-from cubesim.analysis.diagnose.grading import DRIFT, Grade, values_at
+from cubesim.analysis.diagnose.judge import judge
 from cubesim.analysis.diagnose.report import Diagnosis
-from cubesim.analysis.diagnose.tolerance import tolerance_of
-from cubesim.errors import CubeSimError, invalid
+from cubesim.analysis.diagnose.subject import Outcome, differing, is_float_product
+from cubesim.engine.scan import Terms, scan
+from cubesim.errors import CubeSimError, Status, invalid
+from cubesim.files import Printed, load_printed
 from cubesim.formats.arguments import shape_text
-from cubesim.formats.arrays import as_array, bits_of, format_of
-from cubesim.formats.catalog import Rounding
-from cubesim.formats.convert import cast
-from cubesim.hardware.accumulation import FMA, GPUS, Aligned, Exact, Fused, Window
+from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.convert import cast, widen
+from cubesim.formats.mx import MXArray
 from cubesim.hardware.lookup import get_chip
-from cubesim.ops.conv.backward import Gradients
+from cubesim.jit.values import Value
 from cubesim.ops.invocation import Invocation, bind
-from cubesim.ops.plan import Operator
-from cubesim.report.display import counted, percent
-from cubesim.report.metrics import measure
+from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.results import MX_FIELDS, MX_VALUES, SINGLE, Part
+from cubesim.report.display import counted
+from cubesim.report.metrics import measure, ranked
 
-_SEVERITY = ("exact", "rounding", "bug")
+_SEVERITY = ("exact", "rounding", "unjudged", "bug")
 _WORST_SHOWN = 3
-_RIVAL_MARGIN = 2
-_VARIETY_POINTS, _FEWEST_VALUES = 256, 64
-_UNRELATED = 0.2
+_ASSUMED_K = 4096  # of the sums behind arrays that come with no operator
+_COARSEST_DIGIT = 1 / 16  # of the values' RMS
 
 
-def diagnose(device_output: Any, op: Operator, /, *args: Any, **kwargs: Any) -> Diagnosis:
-    """Judge what a device returned for `op(*args, **kwargs)`, where `op` is the operator itself, such as `matmul`.
+def diagnose(device_output: Any, op: Any = None, /, *args: Any, **kwargs: Any) -> Diagnosis:
+    """Judge what a device returned for `op(*args, **kwargs)`: an operator such as `matmul`, or a function of them.
 
-    The verdict is "exact" if every bit is as simulated (any NaN stands for any other), "rounding" if another order of
-    summation or a rival model of the adder accounts for the differences, and otherwise "bug". A bug comes with its
-    region, and with its cause if some hypothesis reproduces the wrong values.
+    The verdict is "exact" if every bit is as simulated (any NaN stands for any other), "rounding" if a correct kernel
+    could give the differences, "unjudged" if that cannot be told, and otherwise "bug". A bug comes with its `faults`.
 
-    The output may be flat, or widened to a larger dtype. For `conv_backward`, pass a tuple with None
-    for any to skip: the diagnosis is that of the worst.
+    The output may be flat, widened to a larger dtype, or a file's path. For several results, pass a tuple with None for
+    any to skip: the diagnosis is that of the worst. With no `op`, pass `expected=`, a simulated output, and
+    `reference=`, the same in float64.
     """
-    invocation = bind(op, args, kwargs, copy=False)
+    invocation = _of_arrays(args, kwargs) if op is None else bind(op, args, kwargs, copy=False)
+    diagnosis = diagnose_parts(invocation, partial(_taken_apart, device_output))
+    return diagnosis if op is not None else replace(diagnosis, subject="")
+
+
+def diagnose_parts(invocation: Invocation, read: Callable[[list[Part]], list[Any]]) -> Diagnosis:
+    """The worst diagnosis among the call's results. `read` gives the device's array for each, or None to skip it."""
+    call, diagnoses = invocation.call, []
     with np.errstate(all="ignore"):
-        cases = _cases(invocation, device_output)
-        return max((_judge(*each) for each in cases), key=lambda diagnosis: _SEVERITY.index(diagnosis.verdict))
+        outcome = Outcome.of(call) if is_float_product(call) else None
+        result = call.run() if outcome is None else outcome.output.reshape(call.plan.shape)
+        parts = invocation.split(result, MX_FIELDS if call.roles.determined else (MX_VALUES,))
+        for (part, own), device in zip(parts, read([part for part, _ in parts]), strict=False):
+            if device is not None:
+                diagnosis = _diagnose(own, device, np.asarray(part.of(result)), outcome)
+                diagnoses.append(
+                    diagnosis if part.name == SINGLE and part.position is None else replace(diagnosis, part=part.name)
+                )
+    if not diagnoses:
+        raise CubeSimError("device_output is required, got None", Status.PARAM_NULLPTR)
+    worst = max(diagnoses, key=lambda diagnosis: _SEVERITY.index(diagnosis.verdict))
+    others = ", ".join(f"{each.part} is {each.verdict}" for each in diagnoses if each is not worst)
+    return replace(worst, remarks=(*worst.remarks, f"Of the other results, {others}.")) if others else worst
 
 
-def _cases(invocation: Invocation, outputs: Any) -> list[tuple[DiagnosedCase, Any]]:
-    """The calls to examine, each with the device's output: one, or one for each gradient that was given."""
-    if not invocation.takes("only") or invocation.arguments.get("only"):
-        return [(DiagnosedCase(invocation), outputs)]
-    names = Gradients._fields
-    if not isinstance(outputs, tuple | list) or len(outputs) != len(names) or all(x is None for x in outputs):
-        raise invalid(f"device_output must be a tuple ({', '.join(names)}), with None for any to skip")
-    return [
-        (DiagnosedCase(invocation.changed(only=name)), x)
-        for name, x in zip(names, outputs, strict=True)
-        if x is not None
-    ]
+def _of_arrays(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+    """A call that gives these arrays, and has nothing to vary."""
+    if args or set(kwargs) != {"expected", "reference"}:
+        raise invalid("diagnose needs an operator and its arguments, or else expected= and reference= alone")
+    expected = as_array(_loaded(kwargs["expected"]), "expected")
+    reference = as_array(_loaded(kwargs["reference"], shape=expected.shape), "reference")
+    is_flat = reference.size == expected.size and 1 in (expected.ndim, reference.ndim)
+    if reference.shape != expected.shape and not is_flat:
+        raise invalid(f"expected has shape {expected.shape}, but reference has shape {reference.shape}")
+    shape = max(expected.shape, reference.shape, key=len)
+    plan = Plan("arrays", get_chip(), shape, format_of(expected, "expected"), depth=_ASSUMED_K)
+    call = Call(plan, partial(expected.reshape, shape), lambda: widen(reference).reshape(shape))
+    return Invocation(Operator(lambda: call), {})
+
+
+def _taken_apart(device_output: Any, parts: list[Part]) -> list[Any]:
+    positions = [part.position for part in parts if part.position is not None]
+    if positions and not (isinstance(device_output, tuple | list) and len(device_output) > max(positions)):
+        raise invalid(f"device_output must be a tuple with {', '.join(part.name for part in parts)}, or None for any")
+    for part in parts:
+        entry = part.entry(device_output)
+        is_pair = part.field in MX_FIELDS and isinstance(entry, tuple | list) and len(entry) == len(MX_FIELDS)
+        if part.field and not (entry is None or is_pair or isinstance(entry, MXArray)):
+            pair = ", or a pair (elements, scales)" if part.field in MX_FIELDS else ""
+            raise invalid(f"device_output must be an MXArray{pair}")
+    return [part.of(device_output) for part in parts]
+
+
+def _diagnose(invocation: Invocation, given: Any, expected: np.ndarray, outcome: Outcome | None) -> Diagnosis:
+    plan, shape = invocation.plan, expected.shape
+    given = _loaded(given, dtype=expected.dtype, shape=shape)
+    device = read = _conformed(given, expected, plan.operator)
+    base = Diagnosis("exact", "Every element has the simulated bits.", plan, device, expected, invocation=invocation)
+    if isinstance(given, Printed):
+        device = replace(given, values=read).nearest(expected)
+        if np.min(given.error) > _COARSEST_DIGIT * measure(expected, expected).reference_rms > 0:
+            base = replace(base, verdict="unjudged", reason="Too few digits were printed to tell values of this size.")
+        elif count := int(np.count_nonzero(differing(read, expected))):
+            reason = "Every element is the simulated one, to the digits printed."
+            base = replace(base, verdict="rounding", reason=reason, differing=count)
+    device, simulated = np.atleast_1d(device), np.atleast_1d(expected)
+    if not (count := int(np.count_nonzero(differing(device, simulated)))):
+        return base
+    judgement = judge(invocation, device, simulated, outcome)
+    if base.verdict == "unjudged" and judgement.verdict != "bug":
+        return base
+    fact = f"{count:,} of {counted(expected.size, 'element')} {'differs' if count == 1 else 'differ'}"
+    base = replace(base, verdict=judgement.verdict, differing=count, legal_choice=judgement.cause)
+    if isinstance(given, Printed):
+        base = replace(base, remarks=("The output was judged to the digits printed.",))
+    if judgement.wrong is None or judgement.unrounded is None:
+        return replace(base, reason=f"{fact} from the simulated bits. {judgement.reason}")
+    wrong, describe = judgement.wrong, partial(region.describe, roles=invocation.call.roles)
+    faults = find_faults(
+        invocation,
+        device,
+        simulated,
+        unrounded=judgement.unrounded(),
+        noise=judgement.noise,
+        wrong=wrong,
+        describe=describe,
+    )
+    return replace(
+        base,
+        reason=judgement.reason,
+        faults=tuple(fault if shape else replace(fault, region=()) for fault in faults),
+        region=region.bounding_box(wrong)[: len(shape)],
+        location=describe(wrong),
+        wrong=wrong.reshape(shape),
+        worst=_worst(device.reshape(shape), expected, wrong.reshape(shape)),
+    )
+
+
+def _loaded(x: Any, **form: Any) -> Any:
+    return load_printed(x, **form) if isinstance(x, str | os.PathLike) else x
 
 
 def _conformed(device_output: Any, expected: np.ndarray, operator: str) -> np.ndarray:
     """The device's buffer with the output's shape and dtype."""
     device, format = as_array(device_output, "device_output"), format_of(expected, "the output")
-    if device.size != expected.size:
+    if device.size != math.prod(expected.shape):
         raise invalid(
             f"device_output has shape {shape_text(device.shape)}, but {operator} gives {shape_text(expected.shape)}; "
             "if it is padded or fractal, convert it with cubesim.layouts.from_layout"
         )
     own, device = format_of(device, "device_output"), device.reshape(expected.shape)
-    if own != format:
-        narrowed = cast(device, format)
-        if own.bits <= format.bits or measure(narrowed, device).differing:
-            raise invalid(
-                f"device_output holds {own} values, but {operator} gives {format}; pass the device's out_dtype, "
-                f"or cast the values (or view the raw bits) as {format}"
-            )
-        return narrowed
-    return device.view(format.dtype)
-
-
-def _judge(case: DiagnosedCase, device_output: Any) -> Diagnosis:
-    # Lerp is as quick to run again as to cast, and an exact output needs no centre.
-    expected = case.outcome({}, centred=not case.is_lerp)
-    diagnosis = _examine(case, _conformed(device_output, expected.output, case.plan.operator), expected)
-    if case.plan.shape:
-        return diagnosis
-    arrays: dict[str, Any] = {name: x.reshape(()) for name, x in vars(diagnosis).items() if isinstance(x, np.ndarray)}
-    worst = tuple(element._replace(at=()) for element in diagnosis.worst)
-    return replace(diagnosis, **arrays, worst=worst, region=None if diagnosis.passed else ())
-
-
-def _examine(case: DiagnosedCase, device: np.ndarray, expected: Outcome) -> Diagnosis:
-    exact = Diagnosis(
-        "exact", "Every element has the simulated bits.", case.plan, device, expected.output, part=case.part
-    )
-    if np.array_equal(bits_of(device), bits_of(expected.output)):
-        return exact
-    expected = case.outcome({}) if case.is_lerp else expected
-    tolerance = tolerance_of(case, expected)
-    grade = tolerance.grade(device, expected)
-    if not grade.totals["differing"]:
-        return exact
-    base = replace(exact, differing=grade.totals["differing"], notes=_caveats(case, grade))
-    if not grade.suspicious:
-        used = percent(grade.totals["max_bound"])
-        return _rounding(
-            base, f"The worst uses {used} of what another order of summation may cost, and there is no bias."
+    # NumPy and torch keep the 8-bit floats that they lack as bytes.
+    if own == format or (device.dtype == np.uint8 and format.bits == 8 and not format.is_integer):
+        return device.view(format.dtype)
+    narrowed = cast(device, format)
+    if own.bits <= format.bits or measure(narrowed, device).differing:
+        raise invalid(
+            f"device_output holds {own} values, but {operator} gives {format}; pass the device's out_dtype, "
+            f"or cast the values (or view the raw bits) as {format}"
         )
-
-    rivals = []
-    for name, outcome in () if grade.totals["impossible"] else _rivals(case):
-        rivals.append(outcome)
-        if not tolerance.grade(device, outcome).suspicious:
-            return _rounding(base, f"That is more than usual, but it is what the adder model {name} gives.")
-    scores = tolerance.scores(device, expected)
-    wrong = scores > grade.threshold
-    rank = device.ndim - 2 if case.part == "dw" else case.image_rank
-    describe = lambda mask: region.describe(mask, rank, is_filter=case.part == "dw")
-    unrounded = expected.centre if case.has_centre else case.call.reference()
-    faults = find_faults(
-        case.invocation,
-        device,
-        expected.output,
-        unrounded=unrounded,
-        noise=lambda p: tolerance.typical_at(values_at(expected.centre, p), p),
-        wrong=wrong,
-        describe=describe,
-    )
-    if not faults[0].cause and not grade.totals["impossible"] and _within_reach(tolerance, expected, grade, rivals):
-        return _rounding(base, "That is more than usual, but legal orders of summation lose as much on this data.")
-    worst = worst_elements(grade.totals, device, expected.output, _WORST_SHOWN)
-    d = replace(
-        base,
-        verdict="bug",
-        region=region.bounding_box(wrong),
-        location=describe(wrong),
-        wrong=wrong,
-        worst=worst,
-        explanation=faults[0].explanation,
-        cause=faults[0].cause,
-        alternatives=faults[0].alternatives,
-        notes=tuple(map(str, faults[1:])),
-    )
-    object.__setattr__(d, "faults", faults)
-    return d
+    return narrowed
 
 
-def _rounding(base: Diagnosis, reason: str) -> Diagnosis:
-    count, size = base.differing, base.expected.size
-    fact = f"{count:,} of {counted(size, 'element')} {'differs' if count == 1 else 'differ'} from the simulated bits."
-    return replace(base, verdict="rounding", explanation=f"{fact} {reason}")
+def _worst(device: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> tuple[Element, ...]:
+    return worst_elements(scan(_gaps, (device, expected), where=wrong), device, expected, _WORST_SHOWN)
 
 
-def _caveats(case: DiagnosedCase, grade: Grade) -> tuple[str, ...]:
-    notes = list(case.plan.notes)
-    if undecided := grade.totals["undecided"]:
-        notes.append(f"Not judged: {counted(undecided, 'element')} where a partial sum may overflow in some orders.")
-    return tuple(notes)
-
-
-def _rivals(case: DiagnosedCase) -> Iterator[tuple[str, Outcome]]:
-    """The outcomes under other adders that a correct device, or a host, may have."""
-    plan = case.plan
-    if not case.has_centre or plan.kind is None or plan.accumulation is None:
-        return
-    unit = plan.chip.unit(plan.kind)
-    group = plan.accumulation.group or unit.channel_block
-    windows = (rows.get(plan.kind) for rows in GPUS.values())
-    gpus = [replace(row, operand_bits=None) for row in windows if isinstance(row, Window) and row.result_bits is None]
-    models = [*unit.rivals, Fused(group), Aligned(group), Fused(group, Rounding.TRUNCATE), FMA, Exact(), *gpus]
-    for model in dict.fromkeys(models):
-        if model != plan.accumulation:
-            try:
-                yield str(model), case.outcome({"chip": get_chip(plan.chip, accumulation={plan.kind: model})})
-            except CubeSimError:
-                continue  # the model does not cover these operands
-
-
-def _within_reach(tolerance: Any, expected: Outcome, grade: Grade, rivals: list[Outcome]) -> bool:
-    """Whether errors that no fault explains, and the worst case allows, are as small as legal ones on this data."""
-    centre = expected.centre
-    points = np.linspace(0, centre.size - 1, min(centre.size, _VARIETY_POINTS)).astype(np.int64)
-    variety = len(np.unique(values_at(centre, points)))
-    if variety < _FEWEST_VALUES:
-        return True  # on uniform data, the roundings do fall the same way
-    legal = [tolerance.grade(outcome.output, expected) for outcome in rivals]
-    most = max((each.totals["max_bound"] for each in legal), default=0)
-    drifts = np.max([np.zeros(2), *(each.drifts * np.sign(grade.drifts) for each in legal)], 0)
-    # Many copies of a few errors are no evidence of a bias.
-    independent = variety >= min(_FEWEST_VALUES, len(points) / 2)
-    biased = independent and np.any(abs(grade.drifts) > np.maximum(DRIFT, _RIVAL_MARGIN * drifts))
-    return grade.totals["max_bound"] <= max(1, _RIVAL_MARGIN * most) and not biased
+def _gaps(a: Value, g: Value) -> Terms:
+    return ranked(abs(a - g), a, g)

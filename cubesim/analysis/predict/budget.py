@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cubesim.analysis.predict.steps import outputs_by_line, ranges_by_line
 from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.catalog import FLOAT32, Format
 from cubesim.formats.convert import cast, convert
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import INTEGER_KINDS
+from cubesim.ops.compose.replay import Float64Replay
 from cubesim.ops.invocation import Invocation
 from cubesim.report.display import Section, Table
 from cubesim.report.metrics import Metrics, measure, ratio
@@ -47,7 +49,7 @@ class Range(NamedTuple):
 
 
 def budget(invocation: Invocation, output: np.ndarray, reference: np.ndarray, total: Metrics) -> tuple[Stage, ...]:
-    """Each stage's result against the one before, from the float64 reference to the output."""
+    """Each stage's result against the one before, from the float64 reference to the output; or each line's error."""
     plan, call = invocation.plan, invocation.call
     stages: list[Stage] = []
 
@@ -57,15 +59,22 @@ def budget(invocation: Invocation, output: np.ndarray, reference: np.ndarray, to
         stages.append(Stage(name, how, error, step.max_error))
         return result
 
+    if call.tape is not None:
+        # A reference of the user's own may be another formula, whose distance is no line's doing.
+        exact = invocation.pick_reference(Float64Replay(call.tape).run())
+        for line, result in outputs_by_line(call.tape):
+            add(line.place, line.text, invocation.pick_reference(result), exact)
+        return tuple(stage for stage in stages if stage.max_error)
     current = reference
     if rounded := {name: value for name, _, value, _ in _rounded_operands(invocation)}:
         how = dict.fromkeys(_steps_text(plan.operand_steps[name][-1:]) for name in rounded)
         current = add(
             "operand rounding",
-            "HF32: " * (plan.kind == "hf32") + "; ".join(how),
+            f"HF32: {'; '.join(how)}" if plan.kind == "hf32" else "; ".join(how),
             invocation.changed(**rounded).reference(),
             current,
         )
+    del rounded
     sums = "int32" if plan.kind in INTEGER_KINDS else str(plan.accumulation or "step by step")
     if call.accumulators is None:
         add("arithmetic and output", sums, output, current)
@@ -79,7 +88,10 @@ def budget(invocation: Invocation, output: np.ndarray, reference: np.ndarray, to
 
 
 def ranges(invocation: Invocation, output: np.ndarray, reference: np.ndarray, total: Metrics) -> tuple[Range, ...]:
-    """One row for each operand that is rounded, and one for the output."""
+    """One row for each operand that is rounded, or each line of a function that has any, and one for the output."""
+    if tape := invocation.call.tape:
+        by_line = [Range(line.place, format.name, *counts) for line, format, counts in ranges_by_line(tape)]
+        return (*filter(str, by_line), Range.of("output", format_of(output, "the output"), total))
     rows = [(name, format, measure(value, x, format)) for name, x, value, format in _rounded_operands(invocation)]
     own = format_of(output, "the output")
     # A result can pass through a format of less range than its own, as under USE_FP16.

@@ -8,23 +8,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.analysis.compare.comparison import Comparison, compare, error_table
+from cubesim.analysis.compare.comparison import Comparison, compare
 from cubesim.analysis.predict.budget import Range, Stage, budget, range_section, ranges
 from cubesim.analysis.predict.quantization import Quantization
 from cubesim.analysis.predict.variants import BASELINES, Tolerance, Variant, simulated_baseline, tolerance, variants
 from cubesim.analysis.standards.base import as_choice
+from cubesim.analysis.standards.catalog import get_standard
 from cubesim.errors import invalid
 from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import as_array, format_of, is_tensor, to_tensor
 from cubesim.formats.catalog import FLOAT32, INT8, INT32
 from cubesim.formats.convert import cast, widen
-from cubesim.formats.mx import mx_quantize
+from cubesim.formats.mx import MXArray
 from cubesim.hardware.chip import INTEGER_KINDS
+from cubesim.ops.compose.tape import mapped
 from cubesim.ops.invocation import Invocation, bind
 from cubesim.ops.plan import Plan
+from cubesim.ops.results import SINGLE
 from cubesim.report.display import Heading, Printable, Section, Table, counted, number, percent
-from cubesim.report.metrics import Metrics, measure
-from cubesim.report.plots import columns_from, plot_errors
+from cubesim.report.metrics import Metrics, error_table, measure
+from cubesim.report.plots import plot_errors
 
 
 class Report(Printable):
@@ -43,10 +46,20 @@ class Report(Printable):
         self._invocation, self._baseline, self._tensors = invocation, baseline, tensors
         self._output, self._reference, self._format = output, reference, format_of(output, "the output")
         self.metrics: Metrics = measure(output, reference)
+        self.shows_standards = False  # when it is printed
+
+    @property
+    def parts(self) -> Mapping[str, "Report"]:
+        """A report for each of the operator's results."""
+        return {SINGLE: self}
 
     @property
     def plan(self) -> Plan:
         return self._invocation.plan
+
+    @property
+    def image_rank(self) -> int:
+        return self._invocation.call.roles.image_rank
 
     @property
     def output(self) -> Any:
@@ -60,7 +73,7 @@ class Report(Printable):
 
     @cached_property
     def budget(self) -> tuple[Stage, ...]:
-        """The error that operand rounding, accumulation and the output cast each add."""
+        """The error that operand rounding, accumulation and the output cast each add; for a function, each line."""
         return budget(*self._evidence)
 
     @cached_property
@@ -70,13 +83,13 @@ class Report(Printable):
 
     @cached_property
     def variants(self) -> tuple[Variant, ...]:
-        """How far the result moves under rival hypotheses about the hardware, and in other orders of K."""
+        """How far the result moves under rival hypotheses about the hardware, and by other legal routes."""
         return variants(*self._evidence)
 
     @cached_property
     def tolerance(self) -> Tolerance:
         """An rtol and atol against `reference` that a correct kernel meets on this data."""
-        return tolerance(*self._evidence, self.variants)
+        return tolerance(*self._evidence, lambda: self.variants)
 
     @cached_property
     def baseline(self) -> "Baseline":
@@ -97,11 +110,12 @@ class Report(Printable):
         """The standards that fail the simulated output, and so would fail a correct kernel."""
         return tuple(name for name, verdict in self._verdicts.items() if not verdict.passed)
 
-    def judge(self, standard: str, **options: Any) -> Any:
+    def judge(self, standard: str | None = None, **options: Any) -> Any:
         """`compare` on the simulated output, with this call's K, precision and baseline."""
         hf32 = self.plan.kind == "hf32" and self._format == FLOAT32
         options = {"k": self.plan.depth, "dtype": "hf32" if hf32 else None} | options
-        if "baseline" not in options and not self._format.is_integer:
+        wants_baseline = standard is not None and (standard.lower() == "all" or get_standard(standard).uses_baseline)
+        if wants_baseline and "baseline" not in options and not self._format.is_integer:
             options["baseline"] = self.baseline.output
         # A quantiser's golden is quantised too.
         quantised = self._format.is_integer and self._format.bits < INT32.bits
@@ -111,25 +125,32 @@ class Report(Printable):
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A heat map of the error and a histogram of its ULPs, as a matplotlib figure; saved if `path` is given."""
         title = f"{self._invocation} on {self.plan.chip}"
-        return plot_errors(self._output, self._reference, path, title=title, split=columns_from(self.plan))
+        return plot_errors(self._output, self._reference, path, title=title, image_rank=self.image_rank)
 
     def sections(self) -> Iterator[Section]:
         yield Heading(str(self._invocation))
         yield from self.result_sections()
         yield from _assumption_sections(self.plan)
 
-    def result_sections(self) -> Iterator[Section]:
-        plan = self.plan
-        products = f", {counted(plan.depth, f'{plan.kind} product')} each" if plan.kind and plan.depth else ""
+    def result_sections(self, subject: str = "kernel") -> Iterator[Section]:
+        plan, (rtol, atol), unmatched = self.plan, self.tolerance, self.metrics.non_finite
+        exception = f", except in the {counted(unmatched, 'element')} that it makes NaN or Inf" if unmatched else ""
+        yield Heading(f"On this data a correct {subject} meets rtol={rtol:g}, atol={atol:g}{exception}")
+        sums = plan.kind and plan.depth and self._invocation.call.tape is None
+        products = f", {counted(plan.depth, f'{plan.kind} product')} each" if sums else ""
         yield f"{plan.chip}: {shape_text(self._output.shape)} {self._format}{products}. Against float64:"
-        yield error_table(self.metrics)
-        if self.metrics.differing:
+        yield error_table({"": self.metrics})
+        if self.metrics.differing and self._invocation.call.tape:
+            by_size = sorted(self.budget, key=lambda stage: -stage.relative_l2)
+            yield Table(["error by line", "", "rel L2", "max error"], by_size, "ll")
+        elif self.metrics.differing:
             yield Table(["error by stage", "", "rel L2", "max error"], self.budget, "ll")
         yield range_section(self.ranges)
         if self.variants:
             rows = [[v.name, percent(v.changed, self.metrics.count), v.moved, v.relative_l2] for v in self.variants]
             yield Table(["if instead", "changed", "moves by", "rel L2"], rows)
-        yield from self._verdict_sections()
+        if self.shows_standards:
+            yield from self._standard_sections()
 
     def to_dict(self) -> dict[str, Any]:
         plan = self.plan
@@ -163,13 +184,11 @@ class Report(Printable):
         verdicts = self.standards.verdicts
         return {name: verdict for name, verdict in verdicts.items() if name != "exact" or self._format.is_integer}
 
-    def _verdict_sections(self) -> Iterator[Section]:
-        rtol, atol = self.tolerance
-        unmatched = self.metrics.non_finite
-        exception = f", except in the {counted(unmatched, 'element')} that it makes NaN or Inf" if unmatched else ""
-        yield Heading(f"On this data a correct kernel meets rtol={rtol:g}, atol={atol:g}{exception}")
-        if passed := [name for name, verdict in self._verdicts.items() if verdict.passed]:
-            yield f"It passes {', '.join(name + '*' * bool(self._verdicts[name].holes) for name in passed)}."
+    def _standard_sections(self) -> Iterator[Section]:
+        yield Heading("The vendor's standards")
+        passed = [f"{name}*" if verdict.holes else name for name, verdict in self._verdicts.items() if verdict.passed]
+        if passed:
+            yield f"It passes {', '.join(passed)}."
         if any(verdict.holes for verdict in self._verdicts.values()):
             yield "* only through a hole in the standard"
         if self.rejected_by:
@@ -191,8 +210,8 @@ class Reports(Printable):
 
     invocation: Invocation
     parts: Mapping[str, Report]
-    output: tuple[Any, ...]
-    reference: tuple[Any, ...]
+    output: Any
+    reference: Any
 
     @property
     def worst(self) -> Report:
@@ -209,8 +228,7 @@ class Reports(Printable):
     def sections(self) -> Iterator[Section]:
         yield Heading(str(self.invocation))
         for name, part in self.parts.items():
-            yield Heading(name)
-            yield from part.result_sections()
+            yield from part.result_sections(f"kernel's {name}")
         yield from _assumption_sections(self.invocation.plan)
 
     def to_dict(self) -> dict[str, Any]:
@@ -221,11 +239,9 @@ class Reports(Printable):
 def predict(op: Any, /, *args: Any, baseline: Any = "hopper", **kwargs: Any) -> Any:
     """Run `op(*args, **kwargs)` and its float64 reference, and give a `Report` (`Reports` for several results).
 
-    `baseline` is for the dual-benchmark standards: a simulated "hopper" or "ampere" GPU, "fma" for a CPU's chain of
-    float32 FMAs, or a result of your own.
+    `op` is an operator, or a function of them. `baseline` is for the dual-benchmark standards: a simulated "hopper" or
+    "ampere" GPU, "fma" for a CPU's chain of float32 FMAs, or a result of your own.
     """
-    if op is mx_quantize:
-        return Quantization(as_array(args[0] if args else kwargs.get("x"), "x"), op(*args, **kwargs))
     invocation = bind(op, args, kwargs)
     baseline = (
         as_choice(baseline, "baseline", BASELINES) if isinstance(baseline, str) else as_array(baseline, "baseline")
@@ -234,33 +250,39 @@ def predict(op: Any, /, *args: Any, baseline: Any = "hopper", **kwargs: Any) -> 
     if _is_exact(invocation):
         output = invocation.run()
         return Report(invocation, output, widen(output), baseline, tensors)
-    return report_on(invocation, invocation.reference(), baseline, tensors)
+    report = report_on(invocation, invocation.reference(), baseline, tensors)
+    if isinstance(report, Reports) and isinstance(report.output, MXArray) and invocation.call.roles.determined:
+        return Quantization(np.asarray(next(iter(invocation.arguments.values()))), report.output, dict(report.parts))
+    return report
 
 
-def report_on(invocation: Invocation, reference: Any, baseline: Any = "hopper", tensors: bool = False) -> Any:
+def report_on(
+    invocation: Invocation, reference: Any, baseline: Any = "hopper", tensors: bool = False
+) -> Report | Reports:
     output = invocation.run()
     if isinstance(output, np.ndarray):
         return Report(invocation, output, reference, baseline, tensors)
     if not isinstance(baseline, str):
         raise invalid(f"for an operator with several results, baseline must be one of {', '.join(BASELINES)}")
     parts = {
-        name: Report(invocation.changed(only=name), result, exact, baseline, tensors)
-        for name, result, exact in zip(output._fields, output, reference, strict=True)
-        if result is not None
+        part.name: Report(own, part.of(output), part.entry(reference), baseline, tensors)
+        for part, own in invocation.split(output)
     }
     if not parts:
-        raise invalid("output_mask asks for no result, so there is nothing to predict")
-    outputs = output._replace(**{name: part.output for name, part in parts.items()})
-    references = reference._replace(**{name: part.reference for name, part in parts.items()})
-    return Reports(invocation, parts, outputs, references)
+        raise invalid(f"this call of {invocation.plan.operator} has no result, so there is nothing to predict")
+    return Reports(invocation, parts, *(mapped(_as_tensor, x) if tensors else x for x in (output, reference)))
+
+
+def _as_tensor(x: Any) -> Any:
+    return to_tensor(x) if isinstance(x, np.ndarray) else x
 
 
 def _is_exact(invocation: Invocation) -> bool:
-    """Whether it is a sum of integer products too short to saturate, and so equal to its far slower reference."""
-    plan = invocation.plan
-    if plan.kind not in INTEGER_KINDS or plan.operator not in ("matmul", "mmad", "sparse_matmul"):
+    """Whether it is a bare sum of integer products too short to saturate, and so equal to its far slower reference."""
+    plan, roles = invocation.plan, invocation.call.roles
+    if plan.kind not in INTEGER_KINDS or plan.format != INT32 or not roles.factors or roles.scales:
         return False
-    from_zero = all(invocation.arguments.get(name) is None for name in ("bias", "c"))
+    from_zero = all(invocation.arguments.get(name) is None for name in roles.addends)
     return from_zero and plan.depth * INT8.min_value**2 <= INT32.max_value
 
 

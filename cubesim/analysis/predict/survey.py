@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from cubesim.analysis.compare.comparison import bits_text
 from cubesim.analysis.predict.budget import RANGE_EVENTS, Range
 from cubesim.analysis.predict.prediction import Report, Reports, report_on
+from cubesim.analysis.predict.variants import Tolerance
 from cubesim.errors import CubeSimError, invalid
 from cubesim.formats.arguments import shape_text
 from cubesim.formats.catalog import Rounding
@@ -17,25 +17,33 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.invocation import Invocation, bind
 from cubesim.ops.plan import Plan
 from cubesim.ops.precision import CubeMathType
-from cubesim.report.display import Heading, Printable, Section, Table, counted, status
+from cubesim.ops.rivals import leaves_math_type_open
+from cubesim.report.display import Heading, Printable, Section, Table, counted
 from cubesim.report.metrics import Metrics
-from cubesim.report.plots import columns_from, draw_bars, draw_errors, new_figure, save_figure
+from cubesim.report.plots import draw_bars, draw_errors, new_figure, save_figure
 
 CHIPS = ("910b", "950")
 
 
 class Setting(NamedTuple):
     chip: Chip
-    cube_math_type: CubeMathType
+    cube_math_type: CubeMathType | None  # None if the call leaves no choice
     truncating: bool = False  # as the vendor's golden does, instead of rounding to HF32
 
+    @property
+    def number(self) -> str:
+        return "as called" if self.cube_math_type is None else str(self.cube_math_type.value)
+
     def __str__(self) -> str:
+        if self.cube_math_type is None:
+            return self.number
         name = "HF32, truncating" if self.truncating else self.cube_math_type.name.removesuffix("_PRECISION")
-        return f"{self.cube_math_type.value} {name}"
+        return f"{self.number} {name}"
 
     def applied_to(self, invocation: Invocation) -> Invocation:
         chip = get_chip(self.chip, hf32_rounding="truncate") if self.truncating else self.chip
-        return invocation.changed(chip=chip, cube_math_type=self.cube_math_type)
+        on_chip = invocation.on(chip)
+        return on_chip if self.cube_math_type is None else on_chip.changed(cube_math_type=self.cube_math_type)
 
 
 class Row(NamedTuple):
@@ -44,6 +52,7 @@ class Row(NamedTuple):
     metrics: Metrics
     ranges: tuple[Range, ...]
     passes_mixed: bool
+    tolerance: Tolerance
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -53,19 +62,16 @@ class Survey(Printable):
     invocation: Invocation
     rows: tuple[Row, ...]
     refused: tuple[tuple[Setting, str], ...]
+    subject: str  # what the figures are of
 
     def sections(self) -> Iterator[Section]:
-        plan = self.rows[0].plan
         yield Heading(str(self.invocation))
-        if self.invocation.takes("only") and not self.invocation.arguments.get("only"):
-            yield "Error against float64 of the worst gradient"
-        else:
-            yield f"Error against float64 of {shape_text(plan.shape)} outputs, {counted(plan.depth, 'product')} each"
+        yield f"Error against float64 of {self.subject}"
         table: list[list[Any]] = []
         for chip, rows in groupby(self.rows, lambda row: row.setting.chip):
             table += [[str(chip)], *_table_rows(list(rows))]
-        yield Table(["cube_math_type", "cube", "rel L2", "max err", "ULPs", "bias", "bits", "mixed"], table, "ll")
-        yield "mixed: whether a correct kernel passes CANN's default standard on this data."
+        yield Table(["cube_math_type", "cube", "rel L2", "max err", "bias", "bits", "rtol", "atol"], table, "ll")
+        yield "rtol, atol: the tolerance that a correct kernel meets on this data."
         if any(row.setting.truncating for row in self.rows):
             yield "truncating: as the vendor's convolution golden makes HF32; the cube rounds."
         yield from self._remarks()
@@ -74,7 +80,8 @@ class Survey(Printable):
     def to_dict(self) -> dict[str, Any]:
         def named(setting: Setting) -> dict[str, Any]:
             chip, type, truncating = setting
-            return {"chip": chip.name, "cube_math_type": type.value, "name": type.name, "truncating": truncating}
+            number, name = (None, None) if type is None else (type.value, type.name)
+            return {"chip": chip.name, "cube_math_type": number, "name": name, "truncating": truncating}
 
         rows = [
             named(row.setting)
@@ -82,6 +89,7 @@ class Survey(Printable):
                 "kind": row.plan.kind,
                 "metrics": row.metrics.to_dict(),
                 "ranges": [each._asdict() for each in row.ranges],
+                "tolerance": row.tolerance._asdict(),
                 "passes_mixed": row.passes_mixed,
                 "assumptions": [claim.to_dict() for claim in row.plan.claims],
                 "notes": list(row.plan.notes),
@@ -103,7 +111,7 @@ class Survey(Printable):
             bars.setdefault(str(row.setting.chip), {})[str(row.setting)] = row.metrics.effective_bits
         draw_bars(top, bars, "effective bits", str(self.invocation))
         draw_errors(
-            bottom, report.output, report.reference, title=f"{shown.chip}, {shown}", split=columns_from(report.plan)
+            bottom, report.output, report.reference, title=f"{shown.chip}, {shown}", image_rank=report.image_rank
         )
         return save_figure(figure, path)
 
@@ -121,9 +129,11 @@ class Survey(Printable):
             if not setting.truncating:
                 settings.setdefault(fact, []).append(setting)
         for fact, own in settings.items():
-            types = {chip: [str(s.cube_math_type.value) for s in own if s.chip == chip] for chip in self._chips}
+            types = {chip: [s.number for s in own if s.chip == chip] for chip in self._chips}
             scopes = {chip: ", ".join(numbers) for chip, numbers in types.items() if numbers}
-            if len(scopes) == len(types) and len(set(scopes.values())) == 1:
+            if own[0].cube_math_type is None:
+                scope = " and ".join(chip.name.upper() for chip in scopes)
+            elif len(scopes) == len(types) and len(set(scopes.values())) == 1:
                 scope = f"Type {next(iter(scopes.values()))}"
             else:
                 scope = " and ".join(f"{chip.name.upper()} type {numbers}" for chip, numbers in scopes.items())
@@ -155,14 +165,13 @@ def survey(
     progress: Callable[[Sequence[Setting]], Iterable[Setting]] = iter,
     **kwargs: Any,
 ) -> Survey:
-    """`op(*args, **kwargs)` under every cube_math_type on each of `chips`, and with the golden's truncating HF32."""
+    """`op(*args, **kwargs)` on each of `chips`, under every cube_math_type if the call leaves that open."""
     invocation = bind(op, args, kwargs)
-    if not invocation.takes("cube_math_type") or "cube_math_type" in kwargs:
-        raise invalid(f"survey varies cube_math_type, which this {op.__name__} call does not leave open; use predict")
+    types = list(CubeMathType) if leaves_math_type_open(invocation) else [None]
     chosen = kwargs.get("chip", chips)
     settings, refused = [], []
     for chip in dict.fromkeys(map(get_chip, chosen if isinstance(chosen, list | tuple) else [chosen])):
-        for type in CubeMathType:
+        for type in types:
             try:
                 plan = Setting(chip, type).applied_to(invocation).plan
             except CubeSimError as error:
@@ -178,13 +187,24 @@ def survey(
     rows: list[Row] = []
     for setting in progress(settings):
         variant = setting.applied_to(invocation)
-        if twin := next((row for row in rows if row.plan == variant.plan), None):
+        # A function's plan is that of one step, and does not tell all that it does.
+        twins = (row for row in rows if variant.call.tape is None and row.plan == variant.plan)
+        if twin := next(twins, None):
             rows.append(twin._replace(setting=setting))
         else:
-            report = _worst(report_on(variant, reference))
-            passes = report.judge("mixed", baseline=None).passed
-            rows.append(Row(setting, variant.plan, report.metrics, report.ranges, passes))
-    return Survey(invocation, tuple(rows), tuple((setting, str(error)) for setting, error in refused))
+            rows.append(_row(setting, variant, reference))
+    plan = rows[0].plan
+    subject = f"{shape_text(plan.shape)} outputs"
+    if isinstance(reference, tuple):
+        subject = "the worst result"
+    elif plan.kind and variant.call.tape is None:
+        subject += f", {counted(plan.depth, 'product')} each"
+    return Survey(invocation, tuple(rows), tuple((setting, str(error)) for setting, error in refused), subject)
+
+
+def _row(setting: Setting, variant: Invocation, reference: Any) -> Row:
+    report = _worst(report_on(variant, reference))
+    return Row(setting, variant.plan, report.metrics, report.ranges, report.judge("mixed").passed, report.tolerance)
 
 
 def _worst(report: Report | Reports) -> Report:
@@ -204,7 +224,7 @@ def _range_text(ranges: tuple[Range, ...]) -> str:
 
 def _table_rows(rows: list[Row]) -> list[list[Any]]:
     if len(rows) > 1 and all(_cells(row) == _cells(rows[0]) for row in rows):
-        numbers = dict.fromkeys(str(row.setting.cube_math_type.value) for row in rows)
+        numbers = dict.fromkeys(row.setting.number for row in rows)
         return [[", ".join(numbers), *_cells(rows[0])]]
     return [[str(row.setting), *_cells(row)] for row in rows]
 
@@ -212,5 +232,4 @@ def _table_rows(rows: list[Row]) -> list[list[Any]]:
 def _cells(row: Row) -> list[str]:
     found = row.metrics
     error, largest, bias = (f"{x:.1e}" if x else "0" for x in (found.relative_l2, found.max_error, found.bias))
-    ulps = f"{found.typical_ulps:,.0f}" if 10 <= found.typical_ulps < 1e5 else f"{found.typical_ulps:.2g}"
-    return [row.plan.kind or "-", error, largest, ulps, bias, bits_text(found), status(row.passes_mixed)]
+    return [row.plan.kind or "-", error, largest, bias, found.bits_text, *(f"{x:g}" for x in row.tolerance)]

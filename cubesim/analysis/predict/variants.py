@@ -1,43 +1,35 @@
 """Other results that a correct kernel might give, and the tolerance that covers them all."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cubesim.engine.scan import Terms, scan
-from cubesim.engine.schedules import Plain, Shuffled, SplitK, StreamK
 from cubesim.errors import CubeSimError
-from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.arrays import format_of
 from cubesim.formats.catalog import FLOAT32, Format, Rounding
 from cubesim.formats.convert import cast
-from cubesim.hardware.accumulation import FMA, GPUS, Fused, TwoStep
-from cubesim.hardware.chip import FLOAT_KINDS, Chip
-from cubesim.hardware.evidence import Evidence
+from cubesim.hardware.accumulation import FMA, GPUS
+from cubesim.hardware.chip import FLOAT_KINDS
+from cubesim.hardware.chips import CHIPS
 from cubesim.hardware.lookup import get_chip
 from cubesim.jit.values import Value, where
 from cubesim.ops.invocation import Invocation
-from cubesim.ops.vector.lerp import lerp
+from cubesim.ops.rivals import host_adders, rival_chips
 from cubesim.report.metrics import Metrics, is_finite, measure
 
 BASELINES = (*GPUS, "fma")
 
-_TRUNCATING = "HF32 truncated, as the golden"
-_UNSETTLED = (Evidence.GOLDEN, Evidence.FITTED, Evidence.ASSUMED)
-_TILE = (128, 256, 64)  # short in K, so that short sums have other orders too
-_K_ORDERS = {
-    "K shuffled": Shuffled(tile=_TILE, first_task=1),
-    "K split in 2": SplitK(2, tile=_TILE),
-    "K split in 8": SplitK(8, tile=_TILE),
-    "stream-K": StreamK(tile=_TILE),
-}
+_UNIT = 2.0 ** -(FLOAT32.fraction_bits + 1)
 _SAFETY = 2
+_DWARFS = 16
 
 
 class Variant(NamedTuple):
-    """The result under another hypothesis about the hardware, or in another order of K."""
+    """The result under another hypothesis about the hardware, or by another legal route."""
 
     name: str
     legal: bool  # whether a correct kernel might give it in this mode of the chip
@@ -55,32 +47,37 @@ class Tolerance(NamedTuple):
 
 
 def variants(invocation: Invocation, output: np.ndarray, reference: np.ndarray, total: Metrics) -> tuple[Variant, ...]:
-    rtol = _rtol(format_of(output, "the output"), total)
+    rtol = _rtol(invocation, output, total)
     found = []
-    for name, other in (*_hypotheses(invocation, total), *_k_orders(invocation)):
+    for name, legal, run in _candidates(invocation, total):
         try:
-            other.plan  # noqa: B018
+            result = np.asarray(run())
         except CubeSimError:  # the operator has no such variant
             continue
-        result = other.run()
         move, error = measure(result, output), measure(result, reference)
-        atol = _atol(result, reference, rtol)
-        legal = name != _TRUNCATING and other.plan.chip.saturate == invocation.plan.chip.saturate
+        atol = _atol(result, reference, rtol / _SAFETY)
         found.append(Variant(name, legal, move.differing, move.relative_l2, error.relative_l2, atol))
     return tuple(found)
 
 
 def tolerance(
-    invocation: Invocation, output: np.ndarray, reference: np.ndarray, total: Metrics, others: tuple[Variant, ...]
+    invocation: Invocation,
+    output: np.ndarray,
+    reference: np.ndarray,
+    total: Metrics,
+    others: Callable[[], tuple[Variant, ...]],
 ) -> Tolerance:
     """Twice what the predicted output and its legal variants need, over their finite elements."""
-    format = format_of(output, "the output")
-    rtol = _rtol(format, total)
-    atol = max([_atol(output, reference, rtol), *(each.atol for each in others if each.legal)])
+    plan, format = invocation.plan, format_of(output, "the output")
+    rtol = _rtol(invocation, output, total)
+    atol, unit = _atol(output, reference, rtol / _SAFETY), _UNIT * total.reference_rms
+    # Where the rounding of a product's operands dwarfs that of its sum, the safety factor covers every other order.
+    rounds_operands = invocation.call.accumulators is not None and any(plan.operand_steps.values())
+    if not (rounds_operands and atol > _DWARFS * math.sqrt(plan.depth) * unit > 0):
+        atol = max([atol, *(each.atol for each in others() if each.legal)])
     if not format.is_integer:
         # A few variants on a few elements can all be lucky, so allow for a random walk of the accumulator.
-        walk = math.sqrt(invocation.plan.roundings) * 2.0 ** -(FLOAT32.fraction_bits + 1) * total.reference_rms
-        atol = max(atol, walk, format.smallest)
+        atol = max(atol, math.sqrt(plan.roundings) * unit, format.smallest)
     return Tolerance(rtol, _round_up(_SAFETY * atol))
 
 
@@ -88,62 +85,43 @@ def simulated_baseline(
     invocation: Invocation, model: str, reference: np.ndarray, format: Format
 ) -> tuple[str, np.ndarray]:
     """What stands in for the GPU or CPU of a dual-benchmark standard, and its result."""
-    plan = invocation.plan
-    if invocation.operator is lerp:
-        return "a GPU's fused float32 lerp", invocation.changed(chip="950").run()
+    plan, call = invocation.plan, invocation.call
+    if plan.kind is None and call.accumulators and call.roles.summands and not call.roles.determined:
+        fusing = next(chip for chip in CHIPS if chip.fused_multiply_add)
+        return f"a GPU's fused float32 {plan.operator}", invocation.on(fusing).run()
     if plan.kind not in FLOAT_KINDS:
         return "the correctly rounded reference", cast(reference, format)
     if model in GPUS and plan.kind in GPUS[model]:
         gpu = get_chip(plan.chip, accumulation=model, hf32_rounding="even")  # libraries round to tf32 first
-        return f"a simulated {model.title()} GPU", invocation.changed(chip=gpu).run()
-    return "a chain of float32 FMAs", invocation.changed(chip=get_chip(plan.chip, accumulation="fma")).run()
+        return f"a simulated {model.title()} GPU", invocation.on(gpu).run()
+    return "a chain of float32 FMAs", invocation.on(get_chip(plan.chip, accumulation="fma")).run()
 
 
-def _hypotheses(invocation: Invocation, total: Metrics) -> Iterator[tuple[str, Invocation]]:
+def _candidates(invocation: Invocation, total: Metrics) -> Iterator[tuple[str, bool, Callable[[], Any]]]:
+    """The name of each variant, whether it is legal, and what runs it."""
     plan, chip = invocation.plan, invocation.plan.chip
-    chips: dict[str, Chip] = {}
-    if plan.kind in FLOAT_KINDS and (unit := chip.unit(plan.kind)).evidence in _UNSETTLED:
-        model = unit.accumulation
-        rivals = {str(rival): rival for rival in unit.rivals}
-        if isinstance(model, Fused):
-            rivals |= {str(TwoStep(model.group)): TwoStep(model.group)} | ({"fma": FMA} if model.group != 1 else {})
-        chips |= {f"adder {name}": get_chip(chip, accumulation={unit.kind: rival}) for name, rival in rivals.items()}
-    for claim in plan.claims:
-        other: Any = None
-        if claim.subject.endswith("hf32_rounding") and claim.evidence in _UNSETTLED:
-            other = Rounding.AWAY if claim.value == Rounding.EVEN else Rounding.EVEN
-        elif claim.subject in ("hf32_flushes_subnormals", "fused_multiply_add") and claim.evidence in _UNSETTLED:
-            other = not getattr(chip, claim.subject)
-        elif claim.subject == "saturate" and (total.overflows or chip.saturate):
-            other = not chip.saturate
-        if other is not None:
-            chips[f"{claim.subject} = {other}"] = replace(chip, **{claim.subject: other})
+    for rival in (*rival_chips(chip, [plan.kind], plan.claims), *host_adders(chip, [plan.kind], [FMA])):
+        yield rival.name, True, invocation.on(rival.chip).run
+    if (total.overflows or chip.saturate) and any(claim.subject == "saturate" for claim in plan.claims):
+        yield f"saturate = {not chip.saturate}", False, invocation.on(get_chip(chip, saturate=not chip.saturate)).run
     if plan.kind == "hf32" and chip.conv_hf32_rounding is not Rounding.TRUNCATE:
-        chips[_TRUNCATING] = get_chip(chip, hf32_rounding="truncate")
-    return ((name, invocation.changed(chip=each)) for name, each in chips.items())
+        yield "HF32 truncated, as the golden", False, invocation.on(get_chip(chip, hf32_rounding="truncate")).run
+    for route in invocation.routes():
+        # A convention changes a few elements by any amount, and is no error for a tolerance to cover.
+        yield route.name, not route.convention, partial(invocation.result_of, route)
 
 
-def _k_orders(invocation: Invocation) -> Iterator[tuple[str, Invocation]]:
-    plan, arguments = invocation.plan, invocation.arguments
-    if plan.kind not in FLOAT_KINDS:
-        return
-    if invocation.takes("schedule") and plan.depth > _TILE[2]:
-        orders = ({} if arguments.get("schedule") is None else {"K ascending": Plain()}) | _K_ORDERS
-        yield from ((name, invocation.changed(schedule=schedule)) for name, schedule in orders.items())
-    elif plan.operator in ("conv1d", "conv2d", "conv3d") and arguments.get("groups", 1) == 1:
-        x, w = (as_array(arguments[name], name) for name in "xw")
-        yield "input channels reversed", invocation.changed(x=np.flip(x, 1 - w.ndim), w=np.flip(w, 1))
-
-
-def _rtol(format: Format, total: Metrics) -> float:
+def _rtol(invocation: Invocation, output: np.ndarray, total: Metrics) -> float:
+    format, roles = format_of(output, "the output"), invocation.call.roles
     if format.is_integer:
         return 0.0
     typical = total.finite_relative_l2 if math.isfinite(total.finite_relative_l2) else 0
-    return _round_up(_SAFETY * max(2.0 ** -(format.fraction_bits + 1), typical))
+    approximation = roles.approximate * 2.0**-roles.working.fraction_bits
+    return _round_up(_SAFETY * max(2.0 ** -(format.fraction_bits + 1), typical) + _SAFETY * approximation)
 
 
 def _atol(result: np.ndarray, reference: np.ndarray, rtol: float) -> float:
-    return scan(_excess_terms, (result, reference), rtol=rtol / _SAFETY)["max_excess"]
+    return scan(_excess_terms, (result, reference), rtol=rtol)["max_excess"]
 
 
 def _excess_terms(a: Value, g: Value, *, rtol: Value) -> Terms:

@@ -1,0 +1,169 @@
+"""Is a result as close to float64 as the legal ones, in size and in bias, in every element, row, column and tile?
+
+Each limit is the larger of what a legal result errs by in that very place, and of what it may err by anywhere, judging
+by the spread of its errors; times a margin. Every further legal result that is admitted can only raise the limits.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cubesim.analysis.diagnose.groups import Chunk, Grouping, chunks_of_tiles, group_sums, groupings
+from cubesim.analysis.diagnose.noise import Allowance, Errors, drop_infinite, in_float32, size_bits
+from cubesim.analysis.diagnose.subject import differing, values_at
+from cubesim.formats.arrays import format_of
+
+_ELEMENT_MARGIN, _OWN_ELEMENT_MARGIN, _GROUP_MARGIN = 2.5, 3, 1.5
+# Errors as small as float32's vary more from one correct kernel to the next.
+_FLOAT32_NOISE, _FLOAT32_MARGIN = 2.0**-15, 2
+_DRIFT, _SIGMAS = 0.3, 5  # a bias is a mean above this share of the noise, plus so many standard errors
+_SAMPLED_ELEMENTS, _SAMPLED_GROUPS, _FEWEST_FOR_QUANTILES = 1 << 15, 1 << 10, 10
+_MOST_OVER_NORM = 32
+
+
+class Failure(NamedTuple):
+    """Where a result is worst, and by how many times it exceeds the limit there."""
+
+    place: str  # "element", or a grouping's name
+    biased: bool
+    ratio: float
+    share: float  # of the elements that are beyond their own limit
+
+
+class _Legal:
+    """Samples of the errors of one way to the result, on these operands or on ones like them."""
+
+    def __init__(self) -> None:
+        self.sizes, self.units = np.zeros(0), np.zeros(0)
+        self.groups: dict[Grouping, list[np.ndarray]] = {}
+
+    def level(self, grain: np.ndarray | float) -> float:
+        """About the largest error of an ordinary element. `grain` is the size of the last place."""
+        erring = self.sizes > 0
+        if not erring.any():
+            return 0
+        # Noise far below the last place shows in few elements, and their share tells its size.
+        faint = min(_reach(self.sizes[erring]), 8 * float(np.mean(erring) * np.median(grain / self.units)))
+        weights = np.square(self.units[erring] / self.units[erring].max())
+        in_norm = math.sqrt(np.average(np.square(self.sizes[erring]), weights=weights))
+        return min(max(faint, _reach(self.sizes)), _MOST_OVER_NORM * in_norm)
+
+
+class Closeness:
+    """The limits for one output. All arrays are [matrices, rows, columns]."""
+
+    def __init__(self, errors: Errors, allowance: Allowance, device: np.ndarray) -> None:
+        self.errors, self.device, self._kinds = errors, device, groupings(device.shape)
+        self.allow(allowance)
+        self._level = 0.0
+        self._largest = np.zeros(device.shape, np.uint16)  # the legal errors, as `size_bits`
+        self._own: dict[Grouping, np.ndarray] = {}  # the same for each group: [(size, upward, outward), *groups]
+        self._anywhere: dict[Grouping, np.ndarray] = {}
+        self._legal: dict[str, _Legal] = {}
+        points = np.random.default_rng(0).integers(device.size, size=_SAMPLED_ELEMENTS)
+        points = np.arange(device.size) if device.size <= _SAMPLED_ELEMENTS else points
+        self._points = points[values_at(errors.reference, points) != 0]  # what a mask zeroes tells nothing
+
+    def allow(self, allowance: Allowance) -> None:
+        self._allowance, self.device_errors = allowance, self.errors.of(self.device, allowance)
+
+    def admit(self, name: str, result: np.ndarray, errors: Errors | None = None) -> None:
+        """Raise the limits to a legal result's. `errors` measures it, if it is for other operands."""
+        errors, legal = errors or self.errors, self._legal.setdefault(name, _Legal())
+        found = drop_infinite(errors.of(result, Allowance()))
+        np.maximum(self._largest, size_bits(found), out=self._largest)
+        legal.sizes = np.append(legal.sizes, abs(values_at(found, self._points)))
+        legal.units = np.append(legal.units, np.nan_to_num(errors.units_at(self._points), nan=1, posinf=1))
+        format = format_of(result, "a result")
+        level = legal.level(1.0 if format.is_integer else legal.units * 2.0**-format.fraction_bits)
+        self._level = max(self._level, level)
+        for kind, (_, *figures) in zip(self._kinds, self._figures(found, errors, self._kinds), strict=True):
+            own = np.stack(figures)
+            self._own[kind] = np.maximum(own, self._own.get(kind, 0))
+            flat = own.reshape(len(own), -1)
+            picked = np.random.default_rng(0).permutation(flat.shape[1])[:_SAMPLED_GROUPS]
+            legal.groups.setdefault(kind, []).append(flat[:, picked])
+            reach = np.array([_reach(each) for each in np.concatenate(legal.groups[kind], 1)])
+            self._anywhere[kind] = np.maximum(reach.reshape(-1, 1, 1, 1), self._anywhere.get(kind, 0))
+
+    def failure(self) -> Failure | None:
+        worst, count = 0.0, 0
+        for chunk in chunks_of_tiles(self.device.shape):
+            ratios = self._element_ratios(chunk)
+            worst, count = max(worst, float(ratios.max())), count + int(np.count_nonzero(ratios > 1))
+        failures = [Failure("element", False, worst, count / self.device.size)]
+        for kind, figures in zip(self._kinds, self._figures(self.device_errors, self.errors, self._kinds), strict=True):
+            size, *biases = self._group_ratios(kind, figures).max((1, 2, 3)).tolist()
+            failures.append(Failure(kind.name, max(biases) > size, max(size, *biases), failures[0].share))
+        failure = max(failures, key=lambda each: each.ratio)
+        return failure if failure.ratio > 1 else None
+
+    def wrong(self) -> np.ndarray:
+        """The elements beyond their limits, then all that differ in the smallest groups that fail without those."""
+        shape = self.device.shape
+        wrong = np.empty(shape, bool)
+        for chunk in chunks_of_tiles(shape):
+            wrong[chunk] = self._element_ratios(chunk) > 1
+        changed = differing(self.device, self.errors.simulated)
+        for kind in self._kinds:
+            (figures,) = self._figures(self.device_errors, self.errors, [kind], wrong)
+            wrong |= changed & kind.spread(self._group_ratios(kind, figures).max(0) > 1, shape)
+        return wrong if wrong.any() else changed
+
+    def noise_at(self, points: np.ndarray) -> np.ndarray:
+        """About three standard deviations of a correct result before its last rounding, at flat indices."""
+        return (self._level + 2 * self._allowance.relative) * self.errors.units_at(points)
+
+    @property
+    def _margin(self) -> float:
+        return _FLOAT32_MARGIN if self._level < _FLOAT32_NOISE and self._allowance.relative else 1
+
+    @property
+    def _element_limit(self) -> float:
+        return self._margin * _ELEMENT_MARGIN * self._level
+
+    def _element_ratios(self, chunk: Chunk) -> np.ndarray:
+        own = self._margin * _OWN_ELEMENT_MARGIN * in_float32(self._largest[chunk])
+        return _ratios(abs(in_float32(self.device_errors[chunk])), np.maximum(own, self._element_limit))
+
+    def _figures(
+        self, found: np.ndarray, errors: Errors, kinds: list[Grouping], left_out: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        """For each group: its count, and its errors' RMS and the sizes of their means upward and away from zero.
+
+        They are in units of the element limit at most, so that one element neither condemns nor excuses a group.
+        """
+        limit = np.float32(self._element_limit or 1)
+
+        def terms(chunk: Chunk) -> list[np.ndarray]:
+            kept = np.ones(found[chunk].shape, np.float32) if left_out is None else np.float32(~left_out[chunk])
+            upward = np.clip(in_float32(found[chunk]) / limit, -1, 1) * kept
+            return [kept, upward * upward, upward, upward * errors.signs(chunk)]
+
+        figures = group_sums(found.shape, kinds, terms) if kinds else []
+        for each in figures:
+            each[1:] = abs(each[1:]) / np.maximum(each[0], 1)
+            each[1] = np.sqrt(each[1])
+            each[1:] *= np.float32(self._element_limit)
+        return figures
+
+    def _group_ratios(self, kind: Grouping, figures: np.ndarray) -> np.ndarray:
+        count, legal = np.maximum(figures[0], 1), np.maximum(self._own[kind], self._anywhere[kind])
+        limits = self._margin * _GROUP_MARGIN * legal
+        # In any group, two elements may be as far off as one may be.
+        limits[0] = np.hypot(limits[0], self._element_limit * np.sqrt(2 / count))
+        limits[1:] += self._margin * legal[0] * (_DRIFT + _SIGMAS / np.sqrt(count)) + 2 * self._element_limit / count
+        return _ratios(figures[1:], limits)
+
+
+def _ratios(found: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    return np.where(found > 0, found / limits, 0)
+
+
+def _reach(values: np.ndarray) -> float:
+    """Five standard deviations above the mean if they are normal, whatever a few outliers among them do."""
+    if values.size < _FEWEST_FOR_QUANTILES:
+        return float(values.max(initial=0))
+    middle, high = np.quantile(values, (0.5, 0.9))
+    return float(middle + 4 * (high - middle))

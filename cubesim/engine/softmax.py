@@ -99,10 +99,10 @@ class Span(NamedTuple):
 def pieces(softmax: Softmax, masked: bool, biased: bool) -> np.ndarray:
     unit, weights, amla = softmax.unit, softmax.weights, softmax.amla
     generated = (
-        _score(softmax.scoring, softmax.padding_score, masked, biased),
+        _score(unit, softmax.scoring, softmax.padding_score, masked, biased),
         _weigh(unit, weights, amla),
         _update(unit, softmax.fuses_total, weights if amla else None),
-        _rescale(amla),
+        _rescale(unit, amla),
         _trees_of_8(),
     )
     score, weigh, update, rescale, trees = (each.address for each in generated)
@@ -159,6 +159,13 @@ def _sum_block(pieces: Pieces, values: int, length: int, block: int) -> None:
             tree(adder, values, length)
         else:
             sum_in_pieces(adder, _BY_TREE, values, padded, RUN)
+    elif order == BlockSum.WIDE_LANES:
+        for half in range(0, 2 * RUN, RUN):
+            if length == 512:
+                call(adder.add_run, values + 4 * (256 + half), values + 4 * (384 + half), RUN)
+            for start in range(2 * RUN + half, 384 if length == 512 else padded, 2 * RUN):
+                call(adder.add_run, values + 4 * half, values + 4 * start, RUN)
+        tree(adder, values, min(padded, 2 * RUN))
     elif order == BlockSum.LANES_OR_HALVES and length == 1024:
         for run in range(16):
             tree(adder, values + 4 * RUN * run, RUN)
@@ -196,7 +203,7 @@ def _lanes() -> int:
 
 
 @kernel
-def _score(scoring: Scoring, padding_score: float, masked: bool, biased: bool) -> Body:
+def _score(unit: VectorUnit, scoring: Scoring, padding_score: float, masked: bool, biased: bool) -> Body:
     """Writes a block's scores, padded to whole runs, and raises the peak. The band is keys `first` to `last`."""
     lanes = _lanes()
 
@@ -204,7 +211,7 @@ def _score(scoring: Scoring, padding_score: float, masked: bool, biased: bool) -
         products: Value, mask: Value, bias: Value, length: Value, first: Value, last: Value, scale: Value, state: Value,
         scores: Value,
     ) -> None:  # fmt: skip
-        row, factor = Pointer(state, F32), scale.view(F64).to(F32)
+        row, factor = Pointer(state, F32), unit.round(scale.view(F64).to(F32))
         # A NaN score makes the sum NaN whether or not it reaches the maximum.
         largest = Variable(row[PEAK].splat(lanes))
         for i in loop(0, round_up(length, RUN), lanes):
@@ -214,7 +221,7 @@ def _score(scoring: Scoring, padding_score: float, masked: bool, biased: bool) -
                 hidden |= (Pointer(mask, U8) + i).load(lanes) != 0
             added = (Pointer(bias, F32) + i).load(lanes) if biased else None
             score = scoring.score((Pointer(products, F32) + i).load(lanes), factor, added, hidden)
-            score = where(key < length.to(I32), score, padding_score)
+            score = where(key < length.to(I32), unit.round(score), padding_score)
             (Pointer(scores, F32) + i).store(score)
             largest.value = maximum(score, largest.value)
         row[_PREVIOUS_PEAK] = row[PEAK]
@@ -232,7 +239,7 @@ def _weigh(unit: VectorUnit, rounding: Conversion, amla: bool) -> Body:
         values, peak = Pointer(scores, F32), Pointer(state, F32)[PEAK]
         factor = _amla_terms(unit, rounding, peak)[2] if amla else None
         for i in loop(0, round_up(length, RUN), lanes):
-            weight = unit.exp((values + i).load(lanes) - peak)
+            weight = unit.exp(unit.sub((values + i).load(lanes), peak))
             (values + i).store(weight)
             code = store(weight if factor is None else weight * factor, (rounding,), format)
             (Pointer(weights, storage_type(format)) + i).store(code)
@@ -246,15 +253,15 @@ def _update(unit: VectorUnit, fused: bool, amla_weights: Conversion | None) -> B
 
     def body(block_sum: Value, state: Value, out: Value) -> None:
         row, added = Pointer(state, F32), Pointer(block_sum, F32)[0]
-        decay = unit.exp(row[_PREVIOUS_PEAK] - row[PEAK])
-        row[TOTAL] = unit.mul_add(decay, row[TOTAL], added) if fused else decay * row[TOTAL] + added
+        decay = unit.exp(unit.sub(row[_PREVIOUS_PEAK], row[PEAK]))
+        row[TOTAL] = unit.mul_add(decay, row[TOTAL], added) if fused else unit.add(unit.mul(decay, row[TOTAL]), added)
         Pointer(out, F32)[0] = decay if amla_weights is None else _amla_step(unit, amla_weights, row)
 
     return body
 
 
 @kernel
-def _rescale(amla: bool) -> Body:
+def _rescale(unit: VectorUnit, amla: bool) -> Body:
     lanes = _lanes()
 
     def body(output: Value, product: Value, width: Value, decay: Value) -> None:
@@ -262,8 +269,8 @@ def _rescale(amla: bool) -> Body:
         for start, stop, step in ((0, whole, lanes), (whole, width, 1)):
             for i in loop(start, stop, step):
                 old, new = ((Pointer(address, F32) + i).load(step) for address in (output, product))
-                kept = (store(old, (), FLOAT32).bits + factor.bits).view(F32) if amla else old * factor
-                (Pointer(output, F32) + i).store(kept + new)
+                kept = (store(old, (), FLOAT32).bits + factor.bits).view(F32) if amla else unit.mul(old, factor)
+                (Pointer(output, F32) + i).store(unit.add(kept, new))
 
     return body
 

@@ -35,6 +35,11 @@ def sum_by_quarters(unit, p, block):
     return unit.add(unit.add(q0, q2), unit.add(q1, q3))
 
 
+def sum_by_wide_lanes(unit, p, block):
+    columns = zip(*runs_of(p + [0.0] * (-len(p) % 128), 128), strict=True)
+    return unit.tree(unit.tree(column) if len(p) == 512 else reduce(unit.add, column) for column in columns)
+
+
 @dataclass(frozen=True)
 class Kernel:
     chip: str
@@ -44,6 +49,7 @@ class Kernel:
     adds_hidden: bool = False
     weights: str = "away"
     result: str = "away"
+    working: str = "float32"
     catlass: bool = False  # pads with hidden scores, fuses the total's update, and does not zero hidden rows
 
     def but(self, **changes):
@@ -62,11 +68,11 @@ def dot(chip, format, a, b):
 
 
 def scores(kernel, format, q, keys, hidden, scale, bias=None, scale_bias=False):
-    unit, result = Unit(kernel.chip), []
+    unit, result = Unit(kernel.chip, kernel.working), []
     for j, key in enumerate(keys):
-        s = dot(kernel.chip, format, q, key)
+        s = unit.round(dot(kernel.chip, format, q, key))
         if bias is None:
-            s = unit.mul(s, f32(scale))
+            s = unit.mul(s, unit.round(f32(scale)))
         else:
             s = unit.mul(unit.add(s, bias[j]), f32(scale)) if scale_bias else unit.add(unit.mul(s, f32(scale)), bias[j])
             s = max(s, kernel.hidden)
@@ -76,13 +82,14 @@ def scores(kernel, format, q, keys, hidden, scale, bias=None, scale_bias=False):
 
 def attention_row(kernel, format, all_scores, values):
     """One query's output, maximum and sum."""
-    unit, peak, total, output = Unit(kernel.chip), None, None, None
+    unit, peak, total, output = Unit(kernel.chip, kernel.working), None, None, None
     for s, these in zip(runs_of(all_scores, kernel.block), runs_of(values, kernel.block), strict=True):
         s = s + [kernel.hidden] * (-len(s) % 64 if kernel.catlass else 0)
         new_peak = reduce(unit.maximum, s if peak is None else [*s, peak])
         p = [unit.exp(unit.sub(x, new_peak)) for x in s]
         mass = kernel.total(unit, p, kernel.block)
         u = _weighted(kernel.chip, format, [exact.round_to(x, format, kernel.weights) for x in p[: len(these)]], these)
+        u = [unit.round(x) for x in u]
         if peak is None:
             total, output = mass, u
         else:

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cubesim.formats.blocks import ceil_div
-from cubesim.formats.catalog import BFLOAT16, FLOAT32, Format, Rounding
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, Rounding
 from cubesim.hardware.evidence import Claim, Evidence, Support
 from cubesim.hardware.stock.record import StockKernels
 
@@ -20,6 +20,7 @@ class BlockSum(IntEnum):
     LANES = 1  # runs added lane by lane, then a tree; trees of 8 first make one run of the first 512 keys
     LANES_OR_HALVES = 2  # but 1024 keys as a tree for each run, whose two halves are added before a last tree
     QUARTERS = 3  # each quarter from left to right, then (Q0 + Q2) + (Q1 + Q3)
+    WIDE_LANES = 4  # runs of 128 added lane by lane, in pairs if there are four, then a tree
 
 
 class Shape(NamedTuple):
@@ -39,7 +40,12 @@ class Shape(NamedTuple):
     causal: bool
     windowed: bool
     biased: bool
+    high_performance: bool
     cores: int
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.masked or self.causal or self.windowed or self.biased
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +57,7 @@ class Kernel:
     evidence: Evidence = Evidence.SOURCE
     block: int  # keys
     block_sum: BlockSum
+    working: Format = FLOAT32  # of the scores, the sums and the running output
     hidden_score: float = -FLOAT32.max_value
     adds_hidden_score: bool = False  # instead of replacing the score
     pads_with_hidden: bool = False  # a block's last run is filled up with hidden scores, which count in its sum
@@ -90,7 +97,7 @@ class _Flash950(Kernel):
         if shape.format == FLOAT32 or shape.size > 256:
             return self
         few_tiles = shape.batch * shape.heads * ceil_div(shape.queries, self.query_tile) < shape.cores
-        if shape.masked or shape.causal or shape.windowed or shape.biased:
+        if shape.changes_scores:
             return replace(self, query_tile=64) if few_tiles else self
         aligned = shape.size == shape.value_size == 64 and shape.queries % 128 == 0 and shape.keys % 256 == 0
         block = 256 if aligned or (few_tiles and shape.keys > 1024) else self.block
@@ -99,9 +106,14 @@ class _Flash950(Kernel):
 
 class _Infer910B(Kernel):
     def tiled(self, shape: Shape) -> Kernel:
-        packed, plain_heads = shape.layout == "TND", shape.size == shape.value_size <= 256
-        if packed and shape.group > 1 and plain_heads and not shape.windowed and shape.page_size in (None, 128):
-            return _INFER_TND
+        packed = shape.layout == "TND"
+        if packed and shape.size == shape.value_size <= 256 and not shape.windowed and shape.page_size in (None, 128):
+            if shape.group > 1 and not shape.high_performance:
+                return _INFER_TND
+            plain = shape.group == 1 and shape.format == FLOAT16 and not shape.changes_scores and not shape.page_size
+            if plain and shape.high_performance:
+                source = f"{_INFER_TND.source}, wholly in float16"
+                return replace(_INFER_TND, source=source, working=FLOAT16, block_sum=BlockSum.WIDE_LANES)
         block = self.block
         if not packed and shape.queries <= 16:
             block = 1024 if shape.causal or shape.windowed else 8192 >> min(shape.group // 5, 2)

@@ -92,7 +92,7 @@ def as_band(causal: Any, window: Any, align: Any) -> Band:
         raise invalid(f"align must be 'top_left' or 'bottom_right', and agree with causal={causal!r}; got {align!r}")
     before = after = UNBOUNDED
     if window is not None:
-        if not np.iterable(window) or len(window) != 2:
+        if not isinstance(window, tuple | list | np.ndarray) or len(window) != 2:
             raise invalid(f"window must be (before, after), each a number of keys or None, got {window!r}")
         sides = [UNBOUNDED if side is None else as_integer(side, "each side of window") for side in window]
         before, after = (UNBOUNDED if side >= _NO_LIMIT else max(side, -UNBOUNDED) for side in sides)

@@ -7,27 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.engine.dense import multiply
-from cubesim.engine.softmax import Scoring
-from cubesim.engine.vector_math import VectorUnit, apply, load, store
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.blocks import Chunk, blocks, chunks
-from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
-from cubesim.formats.convert import cast, convert, widen
+from cubesim.formats.catalog import FLOAT32, FLOAT64
 from cubesim.hardware.lookup import ChipLike
-from cubesim.jit.elementwise import elementwise
 from cubesim.jit.threads import abandoned, for_each
-from cubesim.jit.values import Value
 from cubesim.ops.attention import traits
-from cubesim.ops.attention.flash import simulate
-from cubesim.ops.attention.geometry import Sequences, Tile, by_head, shifted
+from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, Unfused
+from cubesim.ops.attention.geometry import Sequences, by_head, shifted
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands, check_operands
-from cubesim.ops.attention.reference import exact_attention, exact_scores, product
 from cubesim.ops.plan import Call, Operator
 from cubesim.ops.traits import Roles
-from cubesim.ops.vector.reductions import reduce_sum
 
 
 class AttentionGradients(NamedTuple):
@@ -79,14 +71,14 @@ def attention_backward(
         if x.shape != shape or (name in statistics and format_of(x, name) not in (FLOAT32, FLOAT64)):
             dtype = "float32" if name in statistics else pipeline.format
             raise invalid(f"{name} must be {dtype} of shape {shape}, got {x.dtype} of shape {x.shape}")
-    saved = [(like_output | statistics).get(name) for name in ("output", "row_max", "row_sum")]
+    saved: list[Any] = [(like_output | statistics).get(name) for name in ("output", "row_max", "row_sum")]
     shapes = [as_array(x, "a tensor").shape for x in (q, k, v)]
 
-    def gradients(steps: _Device | _Exact) -> AttentionGradients:
+    def gradients(steps: Device | Exact) -> AttentionGradients:
         forward = saved if all(x is not None for x in saved) else steps.forward()
         out, *rows = (own if x is None else x for x, own in zip(saved, forward, strict=True))
         results = AttentionGradients(*(np.zeros(shape, steps.format.dtype) for shape in shapes))
-        by_query = _ByQuery(
+        by_query = ByQuery(
             *map(geometry.grouped, (grad_output, out, results.dq)), *map(geometry.grouped_statistic, rows)
         )
         dk, dv = (by_head(x, geometry.layout, geometry.key_heads) for x in results[1:])
@@ -98,26 +90,16 @@ def attention_backward(
     keys, size = max(geometry.kv_lengths, default=0), max(geometry.size, geometry.value_size)
     plan = pipeline.plan("attention_backward", shapes[0], keys, size, *claims)
     wide = (*operands.float64_names(), *(name for name, x in like_output.items() if x.dtype == np.float64))
-    device = _Device(operands)
+    device = Device(operands)
     plan = replace(plan, operand_steps=dict.fromkeys(wide, pipeline.entry_steps), output_steps=device.rounding)
     return Call(
         plan,
         lambda: gradients(device),
-        lambda: gradients(_Exact(operands)),
+        lambda: gradients(Exact(operands)),
         roles=Roles(outputs=AttentionGradients._fields, axes=traits.axes(geometry.layout, "position"), approximate=2),
-        routes=partial(traits.backward_routes, operands, lambda: gradients(_Unfused(operands))),
+        routes=partial(traits.backward_routes, operands, lambda: gradients(Unfused(operands))),
         mistakes=partial(traits.backward_mistakes, operands, attention_backward),
     )
-
-
-class _ByQuery(NamedTuple):
-    """Arrays as [batch, key heads, group, queries, size or 1]."""
-
-    grad_output: np.ndarray
-    output: np.ndarray
-    dq: np.ndarray
-    row_max: np.ndarray
-    row_sum: np.ndarray
 
 
 def _tasks(operands: Operands) -> Iterator[tuple[Sequences, Chunk]]:
@@ -131,7 +113,7 @@ def _tasks(operands: Operands) -> Iterator[tuple[Sequences, Chunk]]:
 
 
 def _run_heads(
-    steps: "_Device | _Exact", sequences: Sequences, heads: Chunk, by_query: _ByQuery, dk: np.ndarray, dv: np.ndarray
+    steps: Device | Exact, sequences: Sequences, heads: Chunk, by_query: ByQuery, dk: np.ndarray, dv: np.ndarray
 ) -> None:
     operands = steps.operands
     geometry, side = operands.geometry, operands.pipeline.cube.chip.attention.backward_tile
@@ -143,7 +125,7 @@ def _run_heads(
     of_keys = (*tiles[0].rows[:2], shifted(slice(0, sequences.keys), sequences.first_key))
     key_sums, value_sums = (np.zeros(x[of_keys].shape, steps.sums) for x in (dk, dv))
     for tile in tiles:
-        rows = _ByQuery(*(x[tile.rows] for x in by_query))
+        rows = ByQuery(*(x[tile.rows] for x in by_query))
         q, dy = steps.operand(operands.q[tile.rows]), steps.operand(rows.grad_output)
         deltas, query_sums = steps.row_products(dy, steps.operand(rows.output)), np.zeros(q.shape, steps.sums)
         seen = tile.weighed_by(tile.queries, operands.pipeline.kernel.zero_hidden_rows)
@@ -159,106 +141,3 @@ def _run_heads(
         steps.finish(query_sums, operands.scale, rows.dq)
     steps.finish(key_sums, operands.scale, dk[of_keys])
     steps.finish(value_sums, 1.0, dv[of_keys])
-
-
-class _Device:
-    """The kernel's arithmetic."""
-
-    sums: type = np.float32
-
-    def __init__(self, operands: Operands) -> None:
-        pipeline, chip = operands.pipeline, operands.pipeline.cube.chip
-        self.operands, self.format, self.operand = operands, pipeline.format, pipeline.rounded
-        self.rounding = () if self.format == FLOAT32 else (chip.cast(self.format, chip.attention.backward_rounding),)
-        self._unit, self._cube = pipeline.softmax.unit, pipeline.cube
-
-    def forward(self) -> list[np.ndarray]:
-        return simulate(self.operands, with_statistics=True)
-
-    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return multiply(self._cube.recipe, a, b, None, np.empty((*a.shape[:-1], b.shape[-1]), np.float32))
-
-    def row_products(self, dy: np.ndarray, output: np.ndarray) -> np.ndarray:
-        terms = apply(VectorUnit.mul, self._unit, [dy, output], np.empty(dy.shape, np.float32))
-        return reduce_sum.prepare(terms, -1, keepdims=True, chip=self._cube.chip).run()
-
-    def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: _ByQuery) -> np.ndarray:
-        scores = self.product(q, k[:, :, None].swapaxes(-1, -2))
-        hidden, bias = self.operands.hidden_and_bias(tile, keys)
-        numbers = [scores, np.array(self.operands.scale), rows.row_max, rows.row_sum, *([] if bias is None else [bias])]
-        settings = self._unit, self.operands.pipeline.softmax.scoring, tuple(format_of(x, "x") for x in numbers)
-        return elementwise(_weight, settings, [np.zeros((), bool) if hidden is None else hidden, *numbers], scores)
-
-    def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        ds = apply(
-            _score_gradient, self._unit, [dp, deltas, weights], np.empty(dp.shape, self.format.dtype), self.rounding
-        )
-        return convert(weights, *self.rounding, to=self.format), ds
-
-    def add(self, total: np.ndarray, term: np.ndarray) -> None:
-        apply(VectorUnit.add, self._unit, [total, term], total)
-
-    def finish(self, total: np.ndarray, scale: float, out: np.ndarray) -> None:
-        apply(VectorUnit.mul, self._unit, [total, np.array(scale)], out, self.rounding)
-
-
-def _weight(unit: VectorUnit, scoring: Scoring, formats: tuple[Format, ...], hidden: Value, *codes: Value) -> Value:
-    scores, scale, row_max, row_sum, *bias = map(load, codes, formats)
-    score = scoring.score(scores, scale, bias[0] if bias else None, hidden != 0)
-    return store(unit.divide(unit.exp(score - row_max), row_sum), (), FLOAT32)
-
-
-def _score_gradient(unit: VectorUnit, dp: Value, delta: Value, weight: Value) -> Value:
-    return (dp - delta) * weight
-
-
-class _Exact:
-    """The same steps in float64."""
-
-    sums, format = np.float64, FLOAT64
-    product = staticmethod(product)
-
-    def __init__(self, operands: Operands) -> None:
-        self.operands = operands
-
-    def operand(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-    def forward(self) -> list[np.ndarray]:
-        return exact_attention(self.operands)
-
-    @np.errstate(all="ignore")
-    def row_products(self, dy: np.ndarray, output: np.ndarray) -> np.ndarray:
-        return (widen(dy) * widen(output)).sum(-1, keepdims=True)
-
-    @np.errstate(all="ignore")
-    def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: _ByQuery) -> np.ndarray:
-        return np.exp(exact_scores(self.operands, tile, keys, k) - rows.row_max) / rows.row_sum
-
-    @np.errstate(all="ignore")
-    def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return weights, (dp - deltas) * weights
-
-    @np.errstate(all="ignore")
-    def add(self, total: np.ndarray, term: np.ndarray) -> None:
-        total += term
-
-    @np.errstate(all="ignore")
-    def finish(self, total: np.ndarray, scale: float, out: np.ndarray) -> None:
-        out[...] = cast(total * scale, self.format)
-
-
-class _Unfused(_Exact):
-    """As autograd takes separate operators: every matrix of scores' shape is stored in the tensors' format."""
-
-    def __init__(self, operands: Operands) -> None:
-        self.operands, self.format = operands, operands.pipeline.format
-
-    @np.errstate(all="ignore")
-    def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: _ByQuery) -> np.ndarray:
-        scores = traits.stored(exact_scores(self.operands, tile, keys, k), self.format)
-        return traits.stored(np.exp(scores - rows.row_max) / rows.row_sum, self.format)
-
-    def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        p, ds = super().factors(weights, traits.stored(dp, self.format), deltas)
-        return p, traits.stored(ds, self.format)

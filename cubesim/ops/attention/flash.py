@@ -65,13 +65,14 @@ def attention(
     kernel: str | None = None,
     block: int | None = None,
     zero_hidden_rows: bool | None = None,
+    high_performance: bool = False,
     statistics: str | None = None,
     chip: ChipLike = "950",
 ) -> Call:
     """`softmax(scale * q @ k.T + bias) @ v` in float16, bfloat16 or float32, by an online softmax over blocks of keys.
 
     `kernel` is "flash" (FlashAttentionScore, the 910B's default), "infer" (FusedInferAttentionScore) or "catlass" (the
-    950's default). `block` overrides its keys per block.
+    950's default). `block` overrides its keys per block. `high_performance` is the vendor's `inner_precise=1`.
 
     `layout` is "BNSD", [batch, heads, sequence, size], or "BSND"; "BSH" or "SBH", with `heads`; or "TND", with the
     sequences end to end. `q_lengths` and `kv_lengths` are each sequence's own. Consecutive query heads share a key head
@@ -120,11 +121,12 @@ def _plan(geometry: Geometry, pipeline: Pipeline, wide: tuple[str, ...], statist
     keys, size = max(geometry.kv_lengths, default=0), max(geometry.size, geometry.value_size)
     plan = pipeline.plan("attention", geometry.output_shape, keys, size)
     plan = replace(plan, operand_steps=dict.fromkeys(wide, pipeline.entry_steps))
-    return plan, replace(traits.ROLES, outputs=_OUTPUTS[statistics], axes=traits.axes(geometry.layout))
+    axes = traits.axes(geometry.layout)
+    return plan, replace(traits.ROLES, outputs=_OUTPUTS[statistics], axes=axes, working=pipeline.kernel.working)
 
 
 def _log_sum_exp(unit: VectorUnit, row_max: Value, row_sum: Value) -> Value:
-    return unit.ln(row_sum) + row_max
+    return unit.add(unit.ln(row_sum), row_max)
 
 
 def simulate(operands: Operands, with_statistics: bool) -> list[np.ndarray]:
@@ -139,7 +141,7 @@ def simulate(operands: Operands, with_statistics: bool) -> list[np.ndarray]:
     finite: dict[tuple[int, ...], bool] = {}
 
     def has_finite_values(tile: Tile) -> bool:
-        heads = tile.index[0].start, tile.index[0].stop, tile.index[1].start, tile.index[1].stop
+        heads = tile.position[0].start, tile.position[0].stop, tile.position[1].start, tile.position[1].stop
         if heads not in finite:
             finite[heads] = _has_finite_values(operands, tile)
         return finite[heads]

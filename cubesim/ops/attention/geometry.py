@@ -45,7 +45,7 @@ class Sequences(NamedTuple):
 class Tile(NamedTuple):
     """Some queries of some heads. Axes are [batch, key head, query head within its group, query]."""
 
-    index: Chunk  # by sequence and position, as in a mask
+    position: Chunk  # by sequence and query within it, as in a mask
     rows: Chunk  # as in q
     first_key: int
     keys: int
@@ -55,11 +55,11 @@ class Tile(NamedTuple):
 
     @property
     def queries(self) -> slice:
-        return self.index[3]
+        return self.position[3]
 
     @property
     def extents(self) -> list[int]:
-        return [each.stop - each.start for each in self.index]
+        return [each.stop - each.start for each in self.position]
 
     def seen_by(self, queries: slice) -> slice:
         """The keys from the first to the last that the band leaves to any of these queries of the sequence."""

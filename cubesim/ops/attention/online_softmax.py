@@ -78,7 +78,7 @@ def set_up(chip: Chip, kernel: Kernel, format: Format, scale_bias: bool = False,
         for rounding in (kernel.weight_rounding, kernel.result_rounding)
     )
     steps = Softmax(
-        vector_unit(chip),
+        vector_unit(chip, kernel.working),
         Scoring(kernel.hidden_score, kernel.adds_hidden_score, scale_bias),
         padding_score=kernel.hidden_score if kernel.pads_with_hidden else -math.inf,
         weights=weights,
@@ -88,7 +88,7 @@ def set_up(chip: Chip, kernel: Kernel, format: Format, scale_bias: bool = False,
         zero_hidden_rows=kernel.zero_hidden_rows,
         amla=amla,
     )
-    return Pipeline(kernel, format, Cube.set_up(chip, (format, format)), steps)
+    return Pipeline(kernel, format, Cube.set_up(chip, (format, format)).writing(kernel.working, FLOAT32), steps)
 
 
 @lru_cache(maxsize=256)

@@ -40,11 +40,11 @@ class Operands(NamedTuple):
             index = batch, heads, shifted(keys, tile.first_key)
             return self.k[index], self.v[index]
         caches = (x[:, heads].swapaxes(1, 2) for x in (self.k, self.v))
-        k, v = (self.pages.gather(cache, tile.index[0].start, keys).swapaxes(0, 1)[None] for cache in caches)
+        k, v = (self.pages.gather(cache, tile.position[0].start, keys).swapaxes(0, 1)[None] for cache in caches)
         return k, v
 
     def mask_and_bias(self, tile: Tile, keys: slice) -> tuple[np.ndarray | None, np.ndarray | None]:
-        mask, bias, index = self.mask, self.bias, (*tile.index, keys)
+        mask, bias, index = self.mask, self.bias, (*tile.position, keys)
         return None if mask is None else part(mask, index), None if bias is None else part(bias, index)
 
     def hidden_and_bias(self, tile: Tile, keys: slice) -> tuple[np.ndarray | None, np.ndarray | None]:
@@ -77,7 +77,8 @@ def check_operands(given: dict[str, Any], **more: np.ndarray) -> Operands:
     mask = None if given["mask"] is None else arguments.as_mask(given["mask"], geometry)
     bias = None if given["bias"] is None else arguments.as_bias(given["bias"], geometry)
     block = None if given["block"] is None else as_integer(given["block"], "block", 1, MAX_BLOCK)
-    inputs = _Inputs(format, mask is not None, bias is not None, bias is not None and bool(given["scale_bias"]))
+    scale_bias = bias is not None and bool(given["scale_bias"])
+    inputs = _Inputs(format, mask is not None, bias is not None, scale_bias, bool(given.get("high_performance")))
     pipeline = _pipeline(chip, kernel.name, geometry, inputs, block, zero_rows)
     key_layout = layout if pages is None else "BSND"
     k, v = by_head(k, key_layout, geometry.key_heads), by_head(v, key_layout, geometry.key_heads)
@@ -90,6 +91,7 @@ class _Inputs(NamedTuple):
     masked: bool
     biased: bool
     scale_bias: bool
+    high_performance: bool
 
 
 @lru_cache(maxsize=256)
@@ -112,6 +114,7 @@ def _pipeline(
         causal=band.after == 0,
         windowed=band.before != UNBOUNDED or band.after not in (0, UNBOUNDED),
         biased=inputs.biased,
+        high_performance=inputs.high_performance,
         cores=chip.cores,
     )
     kernel = arguments.get_kernel(chip, name).tiled(shape)

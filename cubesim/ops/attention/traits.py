@@ -175,9 +175,9 @@ def _other_layout(attention: Operator[...], layout: str, arguments: Arguments) -
     def run() -> Any:
         misread = {name: arguments[name].reshape(arguments[name].swapaxes(1, 2).shape) for name in "qkv"}
         result = attention.prepare(**{**arguments, **misread, "layout": other}).run()
-        output = result[0] if isinstance(result, tuple) else result
+        output = result.output if arguments["statistics"] else result
         output = output.reshape(output.swapaxes(1, 2).shape)
-        return result._replace(output=output) if isinstance(result, tuple) else output
+        return result._replace(output=output) if arguments["statistics"] else output
 
     return Mistake("wrong_attribute", f"The tensors are read as {other}", run=run)
 
@@ -252,7 +252,7 @@ def _head(operands: Operands, tile: Tile) -> Head:
         assert bias is not None
         return widen(bias[queries]) * (operands.scale if operands.pipeline.softmax.scoring.scale_bias else 1)
 
-    batch, key_head, head = (each.start for each in tile.index[:3])
+    batch, key_head, head = (each.start for each in tile.position[:3])
     return Head(
         lambda output: geometry.grouped(output)[tile.rows][0, 0, 0],
         operands.q[tile.rows][0, 0, 0],

@@ -89,6 +89,16 @@ def test_grouped_heads_in_tnd_take_the_tnd_kernel(rng, keys):
     assert_row_follows(model.INFER_TND, result, (0, 1), q[0, 1], k[:, 0], v[:, 0], np.arange(keys) == keys - 1, 0.3)
 
 
+@very_few
+@given(generators, st.sampled_from([30, 300, 700]))
+def test_the_high_performance_mode_is_wholly_float16(rng, keys):
+    q, k, v = normal(rng, (1, 1, 2), (keys, 1, 2), (keys, 1, 2))
+    options = {"layout": "TND", "high_performance": True, "kernel": "infer", "statistics": "max_sum", "chip": "910b"}
+    kernel = model.INFER_TND.but(working="float16", total=model.sum_by_wide_lanes)
+    result = attention(q, k, v, scale=0.3, **options)
+    assert_row_follows(kernel, result, (0, 0), q[0, 0], k[:, 0], v[:, 0], [False] * keys, 0.3)
+
+
 def test_a_tile_of_queries_visits_only_the_keys_that_it_sees():
     q, k, v = normal(np.random.default_rng(0), *[(1, 1, 400, 2)] * 3)
     v[0, 0, [77, 256]] = np.nan

@@ -1,0 +1,133 @@
+"""The arithmetic of attention's backward pass on one tile: the kernel's, and the same steps in float64."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cubesim.engine.dense import multiply
+from cubesim.engine.softmax import Scoring
+from cubesim.engine.vector_math import VectorUnit, apply, load, store
+from cubesim.formats.arrays import format_of
+from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
+from cubesim.formats.convert import cast, convert, widen
+from cubesim.jit.elementwise import elementwise
+from cubesim.jit.values import Value
+from cubesim.ops.attention import traits
+from cubesim.ops.attention.flash import simulate
+from cubesim.ops.attention.geometry import Tile
+from cubesim.ops.attention.operands import Operands
+from cubesim.ops.attention.reference import exact_attention, exact_scores, product
+from cubesim.ops.vector.reductions import reduce_sum
+
+
+class ByQuery(NamedTuple):
+    """Arrays as [batch, key heads, group, queries, size or 1]."""
+
+    grad_output: np.ndarray
+    output: np.ndarray
+    dq: np.ndarray
+    row_max: np.ndarray
+    row_sum: np.ndarray
+
+
+class Device:
+    """The kernel's arithmetic."""
+
+    sums = np.float32
+
+    def __init__(self, operands: Operands) -> None:
+        pipeline, chip = operands.pipeline, operands.pipeline.cube.chip
+        self.operands, self.format, self.operand = operands, pipeline.format, pipeline.rounded
+        self.rounding = () if self.format == FLOAT32 else (chip.cast(self.format, chip.attention.backward_rounding),)
+        self._unit, self._cube = pipeline.softmax.unit, pipeline.cube
+
+    def forward(self) -> list[np.ndarray]:
+        return simulate(self.operands, with_statistics=True)
+
+    def product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return multiply(self._cube.recipe, a, b, None, np.empty((*a.shape[:-1], b.shape[-1]), np.float32))
+
+    def row_products(self, dy: np.ndarray, output: np.ndarray) -> np.ndarray:
+        terms = apply(VectorUnit.mul, self._unit, [dy, output], np.empty(dy.shape, np.float32))
+        return reduce_sum.prepare(terms, -1, keepdims=True, chip=self._cube.chip).run()
+
+    def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
+        scores = self.product(q, k[:, :, None].swapaxes(-1, -2))
+        hidden, bias = self.operands.hidden_and_bias(tile, keys)
+        numbers = [scores, np.array(self.operands.scale), rows.row_max, rows.row_sum, *([] if bias is None else [bias])]
+        settings = self._unit, self.operands.pipeline.softmax.scoring, tuple(format_of(x, "x") for x in numbers)
+        return elementwise(_weight, settings, [np.zeros((), bool) if hidden is None else hidden, *numbers], scores)
+
+    def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ds = apply(
+            _score_gradient, self._unit, [dp, deltas, weights], np.empty(dp.shape, self.format.dtype), self.rounding
+        )
+        return convert(weights, *self.rounding, to=self.format), ds
+
+    def add(self, total: np.ndarray, term: np.ndarray) -> None:
+        apply(VectorUnit.add, self._unit, [total, term], total)
+
+    def finish(self, total: np.ndarray, scale: float, out: np.ndarray) -> None:
+        apply(VectorUnit.mul, self._unit, [total, np.array(scale)], out, self.rounding)
+
+
+def _weight(unit: VectorUnit, scoring: Scoring, formats: tuple[Format, ...], hidden: Value, *codes: Value) -> Value:
+    scores, scale, row_max, row_sum, *bias = map(load, codes, formats)
+    score = scoring.score(scores, scale, bias[0] if bias else None, hidden != 0)
+    return store(unit.divide(unit.exp(score - row_max), row_sum), (), FLOAT32)
+
+
+def _score_gradient(unit: VectorUnit, dp: Value, delta: Value, weight: Value) -> Value:
+    return (dp - delta) * weight
+
+
+class Exact:
+    """The same steps in float64."""
+
+    sums, format = np.float64, FLOAT64
+    product = staticmethod(product)
+
+    def __init__(self, operands: Operands) -> None:
+        self.operands = operands
+
+    def operand(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def forward(self) -> list[np.ndarray]:
+        return exact_attention(self.operands)
+
+    @np.errstate(all="ignore")
+    def row_products(self, dy: np.ndarray, output: np.ndarray) -> np.ndarray:
+        return (widen(dy) * widen(output)).sum(-1, keepdims=True)
+
+    @np.errstate(all="ignore")
+    def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
+        return np.exp(exact_scores(self.operands, tile, keys, k) - rows.row_max) / rows.row_sum
+
+    @np.errstate(all="ignore")
+    def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return weights, (dp - deltas) * weights
+
+    @np.errstate(all="ignore")
+    def add(self, total: np.ndarray, term: np.ndarray) -> None:
+        total += term
+
+    @np.errstate(all="ignore")
+    def finish(self, total: np.ndarray, scale: float, out: np.ndarray) -> None:
+        out[...] = cast(total * scale, self.format)
+
+
+class Unfused(Exact):
+    """As autograd takes separate operators: every matrix of scores' shape is stored in the tensors' format."""
+
+    def __init__(self, operands: Operands) -> None:
+        self.operands, self.format = operands, operands.pipeline.format
+
+    @np.errstate(all="ignore")
+    def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
+        scores = traits.stored(exact_scores(self.operands, tile, keys, k), self.format)
+        return traits.stored(np.exp(scores - rows.row_max) / rows.row_sum, self.format)
+
+    def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        p, ds = super().factors(weights, traits.stored(dp, self.format), deltas)
+        return p, traits.stored(ds, self.format)

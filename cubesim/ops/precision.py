@@ -9,6 +9,7 @@ import numpy as np
 
 from cubesim.engine.arithmetic import Arithmetic, Recipe
 from cubesim.errors import invalid
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import (
     BFLOAT16,
     E1M2,
@@ -161,17 +162,17 @@ class Cube:
         self,
         operator: str,
         shape: tuple[int, ...],
-        depth: int,
+        k: int,
         names: tuple[str, str] = ("a", "b"),
         *,
-        slots: int | None = None,
+        padded_k: int | None = None,
         more_steps: dict[str, Steps] | None = None,
         claims: tuple[Claim, ...] = (),
         notes: tuple[str, ...] = (),
     ) -> Plan:
-        """`slots` counts K with its padding, where that differs from `depth`."""
+        """`padded_k` counts K with the zeros that pad it, where it has any."""
         recipe, group = self.recipe, self.recipe.arithmetic.group
-        roundings = 0 if recipe.arithmetic.integer else min(-(-(slots or depth) // group), depth) if group else 1
+        steps = min(ceil_div(padded_k or k, group), k) if group else 1
         return Plan(
             operator,
             self.chip,
@@ -181,8 +182,8 @@ class Cube:
             recipe.output_steps,
             self.unit.kind,
             self.unit.accumulation,
-            depth,
-            roundings,
+            k,
+            0 if recipe.arithmetic.integer else steps,
             self.claims + claims,
             notes,
         )

@@ -1,29 +1,42 @@
 """aclnnConvolutionBackward."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubesim.engine.arithmetic import Recipe
-from cubesim.engine.blocking import up
-from cubesim.engine.im2col import correlate, correlate_transposed, correlate_weights
+from cubesim.engine.arithmetic import REFERENCE, Recipe
+from cubesim.engine.im2col import Sliding, correlate, correlate_transposed, correlate_weights
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array, format_of
+from cubesim.formats.blocks import blocks, round_up
 from cubesim.formats.catalog import FLOAT32, FLOAT64, Format, get_format
 from cubesim.formats.convert import convert, convert_code
+from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.jit.elementwise import elementwise
 from cubesim.ops.conv.forward import by_group
-from cubesim.ops.conv.geometry import Attributes, geometry
+from cubesim.ops.conv.geometry import Attributes, Geometry, geometry
 from cubesim.ops.conv.precision import compute_format, order_claims, tie_rule
-from cubesim.ops.conv.variants import IMAGE_AXES, input_gradient_routes, misread_filter, reversed_batch
+from cubesim.ops.conv.products import conv_products, weight_gradient_products
+from cubesim.ops.conv.variants import conv_mistakes, conv_roles, input_gradient_routes, reversed_batch
 from cubesim.ops.plan import Call, Operator, Plan
-from cubesim.ops.precision import HALVES, WIDE_FLOATS, Cube, get_cube_math_type, launched, narrowing, require_format
-from cubesim.ops.traits import Roles
+from cubesim.ops.precision import (
+    HALVES,
+    WIDE_FLOATS,
+    Cube,
+    CubeMathType,
+    get_cube_math_type,
+    launched,
+    narrowing,
+    require_format,
+)
+from cubesim.ops.products import Factor, Product
+from cubesim.ops.traits import Roles, Routes
 from cubesim.ops.vector.reductions import reduce_sum
 
 _WEIGHT_ORDER = Claim("K order of dw", "image, output position", Evidence.ASSUMED, "the 910B is not deterministic here")
@@ -80,90 +93,131 @@ def conv_backward(
     if dy.shape != shapes.output:
         raise invalid(f"grad_output must have the convolution's output shape {shapes.output}, got {dy.shape}")
 
-    compute, hf32 = compute_format(math_type, *formats.values()), tie_rule(math_type)
     output = None if out_dtype is None else get_format(out_dtype, "out_dtype")
-    input_format, weight_format = output or launched(formats["x"]), output or launched(formats["w"])
-    require_format("out_dtype", weight_format, (FLOAT32, *HALVES), "conv_backward")
-    input_cube = Cube.set_up(chip, (formats["grad_output"], formats["w"]), compute, hf32)
-    input_cube = input_cube.writing(compute, input_format)
-    # The array that is read through im2col, and the one with a value per window.
-    windowed, per_window = ("grad_output", "x") if transposed else ("x", "grad_output")
-    weight_cube = Cube.set_up(chip, (formats[windowed], formats[per_window]), compute, hf32).writing(
-        FLOAT32, weight_format
-    )
-    sliding = shapes.sliding(input_cube.unit.channel_block)
-
-    def input_gradient(recipe: Recipe) -> np.ndarray:
-        out, weights = allocate(x.shape, recipe.format), by_group(w, shapes.groups)
-        if out.size and transposed:
-            correlate(recipe, sliding, dy, weights, None, out)
-        elif out.size:
-            correlate_transposed(recipe, sliding, dy, weights.swapaxes(1, 2), None, out)
-        return out.reshape(input_shape)
-
-    def weight_gradient(recipe: Recipe) -> np.ndarray:
-        out = allocate(w.shape, recipe.format)
-        windows, factors = (dy, x) if transposed else (x, dy)
-        return correlate_weights(recipe, sliding, windows, factors, out) if out.size else out
-
-    bias_steps = narrowing(FLOAT32, weight_format, chip)
-    per_channel = len(dy) * math.prod(dy.shape[2:])
-
-    def bias_gradient() -> np.ndarray:
-        sums = _channel_sums(dy, FLOAT32, lambda terms: reduce_sum(terms, chip=chip))
-        return convert(sums, *bias_steps, to=weight_format)
-
-    taps = math.prod(shapes.kernel)
-    channels = dy.shape[1] // shapes.groups
-    slots = up(channels, input_cube.recipe.arithmetic.group or 1) * taps
-    positions = len(x) * math.prod((x if transposed else dy).shape[2:])
-    plans = (
-        input_cube.plan(
-            "conv_backward", input_shape, channels * taps, ("grad_output", "w"), slots=slots,
-            claims=order_claims(shapes, not transposed),
-        ),
-        weight_cube.plan("conv_backward", w.shape, positions, (windowed, per_window), claims=(_WEIGHT_ORDER,)),
-        Plan(
-            "conv_backward", chip, dy.shape[1:2], weight_format, output_steps=bias_steps, depth=per_channel,
-            roundings=per_channel.bit_length(), claims=(_BIAS_ORDER,),
-        ),
-    )  # fmt: skip
-    axes = IMAGE_AXES[shapes.rank]
-    calls = Gradients(
-        Call.of_recipe(plans[0], input_cube.recipe, input_gradient)._replace(
-            roles=Roles(factors=("grad_output", "w"), axes=axes), routes=input_gradient_routes, mistakes=misread_filter
-        ),
-        Call.of_recipe(plans[1], weight_cube.recipe, weight_gradient)._replace(
-            roles=Roles(factors=(windowed, per_window), axes=("filter", *axes)), routes=reversed_batch
-        ),
-        Call(
-            plans[2],
-            bias_gradient,
-            lambda: _channel_sums(dy, FLOAT64, lambda terms: terms.sum(-1)),
-            roles=Roles(summands=("grad_output",), axes=("channel",)),
-            routes=reversed_batch,
-        ),
-    )
+    require_format("out_dtype", output or FLOAT32, (FLOAT32, *HALVES), "conv_backward")
+    arrays = {"grad_output": dy, "x": x, "w": w}
+    backward = _Backward(arrays, formats, shapes, input_shape, bool(transposed), math_type, chip, output)
+    gradients = Gradients(backward.dx, backward.dw, backward.dbias)
     if only is not None:
-        return getattr(calls, only)
-    wanted = [call if flag else None for call, flag in zip(calls, output_mask, strict=True)]
-    claims = dict.fromkeys(claim for call in wanted if call for claim in call.plan.claims)
+        return getattr(gradients, only)()
+    calls = [gradient() if wanted else None for gradient, wanted in zip(gradients, output_mask, strict=True)]
+    claims = dict.fromkeys(claim for call in calls if call for claim in call.plan.claims)
     return Call(
-        replace(plans[0], claims=tuple(claims)),
-        lambda: Gradients(*(call and call.run() for call in wanted)),
-        lambda: Gradients(*(call and call.reference() for call in wanted)),
-        roles=Roles(outputs=Gradients._fields),
+        replace((calls[0] or backward.dx()).plan, claims=tuple(claims)),
+        lambda: Gradients(*(call and call.run() for call in calls)),
+        lambda: Gradients(*(call and call.reference() for call in calls)),
+        roles=Roles(outputs=Gradients._fields, selector="only"),
     )
+
+
+@dataclass(frozen=True)
+class _Backward:
+    """Checked operands, with a method that gives each gradient's call."""
+
+    arrays: dict[str, np.ndarray]  # with their batch axes
+    formats: dict[str, Format]
+    shapes: Geometry
+    input_shape: tuple[int, ...]  # as given
+    transposed: bool
+    math_type: CubeMathType
+    chip: Chip
+    output: Format | None
+
+    def dx(self) -> Call:
+        dy, x, w, shapes = self.arrays["grad_output"], self.arrays["x"], self.arrays["w"], self.shapes
+        names = ("grad_output", "w")
+        cube = self._cube(names).writing(self._compute_format(), self._output_format("x"))
+
+        def compute(recipe: Recipe, sliding: Sliding) -> np.ndarray:
+            out, weights = allocate(x.shape, recipe.format), by_group(w, shapes.groups)
+            if out.size and self.transposed:
+                correlate(recipe, sliding, dy, weights, None, out)
+            elif out.size:
+                correlate_transposed(recipe, sliding, dy, weights.swapaxes(1, 2), None, out)
+            return out.reshape(self.input_shape)
+
+        channels, taps = dy.shape[1] // shapes.groups, math.prod(shapes.kernel)
+        plan = cube.plan(
+            "conv_backward",
+            self.input_shape,
+            channels * taps,
+            names,
+            padded_k=round_up(channels, cube.recipe.arithmetic.group or 1) * taps,
+            claims=order_claims(shapes, not self.transposed),
+        )
+        products = partial(conv_products, transposed=not self.transposed)
+        return self._call(plan, cube, names, compute, input_gradient_routes, products)
+
+    def dw(self) -> Call:
+        # The array that is read through im2col, and the one with a value per window.
+        names = ("grad_output", "x") if self.transposed else ("x", "grad_output")
+        windowed, per_window = (self.arrays[name] for name in names)
+        cube, shape = self._cube(names).writing(FLOAT32, self._output_format("w")), self.shapes.weight
+
+        def compute(recipe: Recipe, sliding: Sliding) -> np.ndarray:
+            out = allocate(shape, recipe.format)
+            return correlate_weights(recipe, sliding, windowed, per_window, out) if out.size else out
+
+        positions = len(per_window) * math.prod(per_window.shape[2:])
+        plan = cube.plan("conv_backward", shape, positions, names, claims=(_WEIGHT_ORDER,))
+        return self._call(plan, cube, names, compute, reversed_batch, weight_gradient_products)
+
+    def dbias(self) -> Call:
+        dy, format = self.arrays["grad_output"], self._output_format("w")
+        steps, terms = narrowing(FLOAT32, format, self.chip), len(dy) * math.prod(dy.shape[2:])
+        plan = Plan(
+            "conv_backward", self.chip, dy.shape[1:2], format, output_steps=steps, depth=terms,
+            roundings=terms.bit_length(), claims=(_BIAS_ORDER,),
+        )  # fmt: skip
+
+        def run() -> np.ndarray:
+            sums = _channel_sums(dy, FLOAT32, lambda rows: reduce_sum.prepare(rows, chip=self.chip).run())
+            return convert(sums, *steps, to=format)
+
+        roles = Roles(summands=("grad_output",), axes=("channel",))
+        return Call(
+            plan, run, lambda: _channel_sums(dy, FLOAT64, lambda rows: rows.sum(-1)), None, roles, reversed_batch
+        )
+
+    def _compute_format(self) -> Format:
+        return compute_format(self.math_type, *self.formats.values())
+
+    def _output_format(self, name: str) -> Format:
+        return self.output or launched(self.formats[name])
+
+    def _cube(self, names: tuple[str, str]) -> Cube:
+        sources = self.formats[names[0]], self.formats[names[1]]
+        return Cube.set_up(self.chip, sources, self._compute_format(), tie_rule(self.math_type))
+
+    def _call(
+        self,
+        plan: Plan,
+        cube: Cube,
+        names: tuple[str, str],
+        compute: Callable[[Recipe, Sliding], np.ndarray],
+        routes: Routes,
+        products: Callable[[Geometry, Factor, Factor], Iterator[Product]],
+    ) -> Call:
+        recipe, sliding = cube.recipe, self.shapes.sliding(cube.unit.channel_block)
+        left, right = Factor(self.arrays[names[0]], recipe.a_steps), Factor(self.arrays[names[1]], recipe.b_steps)
+        return Call(
+            plan,
+            lambda: compute(recipe, sliding),
+            lambda: compute(REFERENCE, sliding),
+            lambda: compute(recipe.raw, sliding),
+            conv_roles(self.shapes.rank, names),
+            routes,
+            partial(conv_mistakes, self.shapes, sliding, partial(compute, recipe)),
+            products=lambda: products(self.shapes, left, right),
+        )
 
 
 def _channel_sums(dy: np.ndarray, format: Format, row_sums: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Lay a few channels at a time out as rows of `format`, and sum those."""
     sums, length = allocate(dy.shape[1:2], format), len(dy) * math.prod(dy.shape[2:])
-    count = max(_SUMMED_AT_ONCE // (length or 1), 1)
-    for first in range(0, len(sums), count):
-        some = dy.swapaxes(0, 1)[first : first + count]
-        terms = elementwise(
-            convert_code, (format_of(dy, "grad_output"), (), format), [some], allocate(some.shape, format)
-        )
-        sums[first : first + count] = row_sums(terms.reshape(len(some), length))
+    for channels in blocks(len(sums), max(_SUMMED_AT_ONCE // (length or 1), 1)):
+        some = dy.swapaxes(0, 1)[channels]
+        terms = allocate(some.shape, format)
+        elementwise(convert_code, (format_of(dy, "grad_output"), (), format), [some], terms)
+        sums[channels] = row_sums(terms.reshape(len(some), length))
     return sums

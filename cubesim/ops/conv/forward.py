@@ -1,32 +1,36 @@
 """aclnnConvolution, forward."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from cubesim.engine.arithmetic import Recipe
-from cubesim.engine.blocking import up
+from cubesim.engine.arithmetic import REFERENCE, Recipe
 from cubesim.engine.im2col import Sliding, correlate
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array
+from cubesim.formats.blocks import round_up
 from cubesim.formats.catalog import BFLOAT16, FLOAT32, Format, get_format
+from cubesim.formats.convert import convert
 from cubesim.hardware.chip import Chip
-from cubesim.hardware.chips import ASCEND_910B
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.conv.geometry import Attributes, Geometry, geometry
 from cubesim.ops.conv.precision import beyond_aclnn, check_formats, compute_format, order_claims, tie_rule
-from cubesim.ops.conv.variants import FORWARD_ROLES, forward_routes, misread_filter
+from cubesim.ops.conv.products import conv_products
+from cubesim.ops.conv.variants import conv_mistakes, conv_roles, forward_routes, padding_mistakes, transposed_routes
 from cubesim.ops.matmul.product import Signature, signature
 from cubesim.ops.plan import Call, Operator, Plan
-from cubesim.ops.precision import HALVES, Cube, CubeMathType, as_start, get_cube_math_type, narrowing, promote
+from cubesim.ops.precision import HALVES, Cube, CubeMathType, Steps, as_start, get_cube_math_type, narrowing, promote
+from cubesim.ops.products import Factor, Product
+from cubesim.ops.traits import Arguments, Mistake
 
-_WHOLE_INPUT = "The kernel covers the whole input, so the device runs a matmul, with matmul's K order and HF32 ties."
-_LONG_STRIDE = "The device runs this shape as a matmul without HF32. That path seems to drop a bias; cubesim adds it."
+_WHOLE_INPUT_NOTE = "The kernel covers the input, so the device runs a matmul, with matmul's K order and HF32 ties."
+_LONG_STRIDE_NOTE = "The device runs this as a matmul without HF32. That path seems to drop a bias; cubesim adds it."
+_LONG_STRIDE = 64
 _PLAIN_ORDER = Claim("K order", "channel, tap", Evidence.SOURCE, "rerouted to matmul")
 _POINTWISE_LIMIT = 65536
 
@@ -66,6 +70,8 @@ class PlannedConv:
     shapes: Geometry
     sliding: Sliding
 
+    transposed: ClassVar[bool] = False
+
     def compute(self, recipe: Recipe, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
         out = allocate(self.shapes.output, recipe.format)
         if out.size:
@@ -76,8 +82,29 @@ class PlannedConv:
         correlate(recipe, self.sliding, x, by_group(w, self.shapes.groups), start, out)
 
     def call(self, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Call:
-        call = Call.of_recipe(self.plan, self.recipe, lambda recipe: self.compute(recipe, x, w, bias))
-        return call._replace(roles=FORWARD_ROLES[self.shapes.rank], routes=forward_routes, mistakes=misread_filter)
+        def products() -> Iterator[Product]:
+            image, filters = Factor(x, self.recipe.a_steps), Factor(w, self.recipe.b_steps)
+            start = None if bias is None else convert(bias, *self.plan.operand_steps["bias"], to=FLOAT32)
+            return conv_products(self.shapes, image, filters, start, self.transposed)
+
+        def slid(sliding: Sliding) -> np.ndarray:
+            return replace(self, sliding=sliding).call(x, w, bias).run()
+
+        def mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+            yield from conv_mistakes(self.shapes, self.sliding, slid, plan, arguments)
+            if not self.transposed:
+                yield from padding_mistakes(self.shapes, as_array(arguments["x"], "x"))
+
+        return Call(
+            self.plan,
+            lambda: self.compute(self.recipe, x, w, bias),
+            lambda: self.compute(REFERENCE, x, w, bias),
+            lambda: self.compute(self.recipe.raw, x, w, bias),
+            conv_roles(self.shapes.rank, ("x", "w"), ("bias",)),
+            transposed_routes if self.transposed else forward_routes,
+            mistakes,
+            products=products,
+        )
 
 
 def by_group(w: np.ndarray, groups: int) -> np.ndarray:
@@ -110,38 +137,50 @@ def prepare_convolution(
 @lru_cache(maxsize=512)
 def plan_forward(request: Request) -> PlannedConv:
     shapes, sources, bias = request.check()
-    chip, math_type, kernel = request.chip, request.math_type, shapes.kernel
+    math_type = request.math_type
     compute, output = compute_format(math_type, *sources), request.output or promote(*sources)
+
+    # The operator hands two kinds of shape to matmul.
     may_reroute = request.reroute and shapes.is_plain and compute.bits > 8
-    whole_input = may_reroute and shapes.rank > 1 and shapes.input[2:] == kernel
-    long_stride = may_reroute and shapes.rank == 1 and shapes.input[1] == 1 and shapes.stride == kernel > (63,)
+    whole_input = may_reroute and shapes.rank > 1 and shapes.input[2:] == shapes.kernel
+    one_signal = shapes.rank == 1 and shapes.input[1] == 1
+    long_stride = may_reroute and one_signal and shapes.stride == shapes.kernel and shapes.stride[0] >= _LONG_STRIDE
     rerouted = whole_input or long_stride
+    notes = (_WHOLE_INPUT_NOTE,) if whole_input else (_LONG_STRIDE_NOTE,) if long_stride else ()
 
     keeps_float32 = whole_input and compute in HALVES and output == FLOAT32 and math_type != CubeMathType.USE_FP16
     hf32 = None if long_stride else tie_rule(math_type, as_matmul=whole_input)
-    cube = Cube.set_up(chip, sources, compute, hf32).writing(FLOAT32 if keeps_float32 else compute, output)
+    cube = Cube.set_up(request.chip, sources, compute, hf32).writing(FLOAT32 if keeps_float32 else compute, output)
 
-    bias_steps = {}
-    if bias is not None:
-        pointwise = chip.arch == ASCEND_910B.arch and shapes.rank == 3 and shapes.is_plain and not rerouted
-        pointwise &= set(kernel + shapes.stride) == {1} and math.prod(shapes.input[2:]) < _POINTWISE_LIMIT
-        stays_wide = pointwise or compute.bits == 8 or (compute == BFLOAT16 and chip.arch == ASCEND_910B.arch)
-        bias_steps["bias"] = narrowing(bias, FLOAT32 if stays_wide else compute, chip)
-        if pointwise and cube.unit.kind == "hf32":  # this kernel multiplies the bias by ones
-            bias_steps["bias"] += (chip.hf32(chip.conv_hf32_rounding),)
-
-    block = None if rerouted else cube.unit.channel_block
+    channel_block = None if rerouted else cube.unit.channel_block
+    padded_channels = round_up(shapes.weight[1], min(channel_block or 1, cube.recipe.arithmetic.group or 1))
     plan = cube.plan(
         f"conv{shapes.rank}d",
-        shapes.output[request.unbatched :],
+        shapes.output[1:] if request.unbatched else shapes.output,
         math.prod(shapes.weight[1:]),
         ("x", "w"),
-        slots=up(shapes.weight[1], min(block or 1, cube.recipe.arithmetic.group or 1)) * math.prod(kernel),
-        more_steps=bias_steps,
+        padded_k=padded_channels * math.prod(shapes.kernel),
+        more_steps={} if bias is None else {"bias": _bias_steps(bias, compute, cube, shapes, rerouted)},
         claims=(_PLAIN_ORDER,) if rerouted else order_claims(shapes, transposed=False),
-        notes=(_WHOLE_INPUT,) * whole_input + (_LONG_STRIDE,) * long_stride + beyond_aclnn(False, sources),
+        notes=notes + beyond_aclnn(False, sources),
     )
-    return PlannedConv(plan, cube.recipe, shapes, shapes.sliding(block))
+    return PlannedConv(plan, cube.recipe, shapes, shapes.sliding(channel_block))
+
+
+def _bias_steps(bias: Format, compute: Format, cube: Cube, shapes: Geometry, rerouted: bool) -> Steps:
+    chip = cube.chip
+    is_pointwise = shapes.rank == 3 and shapes.is_plain and set(shapes.kernel + shapes.stride) == {1}
+    if (
+        chip.conv.pointwise_3d_kernel
+        and is_pointwise
+        and not rerouted
+        and math.prod(shapes.input[2:]) < _POINTWISE_LIMIT
+    ):
+        # This kernel multiplies the bias by ones, so HF32 rounds it.
+        entry = (chip.hf32(chip.conv_hf32_rounding),) if cube.unit.kind == "hf32" else ()
+        return narrowing(bias, FLOAT32, chip) + entry
+    stays_wide = compute.bits == 8 or (compute == BFLOAT16 and chip.conv.float32_bias_with_bfloat16)
+    return narrowing(bias, FLOAT32 if stays_wide else compute, chip)
 
 
 def _operator(rank: int) -> Operator[...]:

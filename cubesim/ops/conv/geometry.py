@@ -8,10 +8,8 @@ from cubesim.engine.im2col import Sliding
 from cubesim.errors import CubeSimError, Status, as_integer, invalid
 from cubesim.formats.arrays import check_size
 from cubesim.hardware.chip import Chip
-from cubesim.hardware.chips import ASCEND_910B
 
 MAX_ATTRIBUTE = 2**31 - 1
-_LONGEST_REACH_910B = 255
 
 Extents = tuple[int, ...]
 
@@ -135,12 +133,14 @@ def _padding(attributes: Attributes, reach: Extents) -> tuple[Extents, Extents]:
 def _check_transposed(shapes: Geometry, output_padding: Extents, reach: Extents, chip: Chip) -> None:
     if any(extra >= max(s, d) for extra, s, d in zip(output_padding, shapes.stride, shapes.dilation, strict=True)):
         raise invalid(f"output_padding must be below the stride or the dilation, got {output_padding}")
-    if not shapes.input[1] or (chip.arch != ASCEND_910B.arch and 0 in shapes.input[1:]):
+    if not shapes.input[1] or (0 in shapes.input[1:] and not chip.conv.transposed_empty_axes):
         raise invalid(f"x has shape {shapes.input}, but a transposed convolution on {chip} cannot take that empty axis")
-    if chip.arch == ASCEND_910B.arch and 0 not in shapes.input + shapes.weight:
-        lowest = 0 if shapes.rank == 3 else -math.inf
-        for side in (shapes.low, shapes.high):
-            margins = tuple(span - pad for span, pad in zip(reach, side, strict=True))[-2:]
-            if not lowest <= min(margins) <= max(margins) <= _LONGEST_REACH_910B:
-                limit = f"from 0 to {_LONGEST_REACH_910B}" if shapes.rank == 3 else f"at most {_LONGEST_REACH_910B}"
-                raise invalid(f"on {chip}, dilation * (kernel - 1) - padding must be {limit}, got {margins}")
+    longest = chip.conv.transposed_longest_reach
+    if longest is None or 0 in shapes.input + shapes.weight:
+        return
+    lowest = 0 if shapes.rank == 3 else -math.inf
+    for side in (shapes.low, shapes.high):
+        margins = tuple(span - pad for span, pad in zip(reach, side, strict=True))[-2:]
+        if not lowest <= min(margins) <= max(margins) <= longest:
+            limit = f"from 0 to {longest}" if shapes.rank == 3 else f"at most {longest}"
+            raise invalid(f"on {chip}, dilation * (kernel - 1) - padding must be {limit}, got {margins}")

@@ -7,13 +7,15 @@ from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.ops.conv.geometry import Geometry
 from cubesim.ops.precision import WIDE_FLOATS, CubeMathType, promote, require_format
 
+_NARROW_KINDS = {HIFLOAT8: "hifloat8", E4M3: "fp8", E5M2: "fp8"}
+
 
 def check_formats(
     chip: Chip, transposed: bool, tensors: dict[str, Format], bias: Format | None = None, output: Format | None = None
 ) -> None:
     chip.require_cube()
-    where = f"{'transposed ' * transposed}convolution on {chip}"
-    allowed = WIDE_FLOATS + (HIFLOAT8,) * chip.has("hifloat8") + (E4M3, E5M2) * chip.has("fp8")
+    where = f"transposed convolution on {chip}" if transposed else f"convolution on {chip}"
+    allowed = WIDE_FLOATS + tuple(format for format, kind in _NARROW_KINDS.items() if chip.has(kind))
     if bias is not None:
         require_format("bias", bias, WIDE_FLOATS, where)
     for name, format in tensors.items():
@@ -24,8 +26,9 @@ def check_formats(
 
 def beyond_aclnn(transposed: bool, sources: tuple[Format, Format]) -> tuple[str, ...]:
     """A note, if the cube can multiply these operands but the stock operator does not take them."""
-    refused = E5M2 in sources or (E4M3 in sources and not transposed)
-    return ("aclnnConvolution refuses this fp8 type; the result is that of a kernel with the same K order.",) * refused
+    if E5M2 in sources or (E4M3 in sources and not transposed):
+        return ("aclnnConvolution refuses this fp8 type; the result is that of a kernel with the same K order.",)
+    return ()
 
 
 def compute_format(math_type: CubeMathType, *sources: Format) -> Format:
@@ -45,9 +48,9 @@ def tie_rule(math_type: CubeMathType, as_matmul: bool = False) -> str | None:
 
 
 def order_claims(shapes: Geometry, transposed: bool) -> tuple[Claim, ...]:
-    order = f"{'depth tap, ' * (shapes.rank == 3)}channel block, tap, channel"
+    order = "depth tap, channel block, tap, channel" if shapes.rank == 3 else "channel block, tap, channel"
     if transposed:
         return (Claim("K order", f"{order}, with the kernel flipped", Evidence.ASSUMED),)
     if shapes.groups > 1:
         return (Claim("K order", f"{order}, each group on its own", Evidence.ASSUMED),)
-    return (Claim("K order", order, Evidence.GOLDEN),)
+    return (Claim("K order", order, Evidence.GOLDEN, "it fits two outputs recorded in 2-D with HF32"),)

@@ -8,20 +8,18 @@ from typing import Any
 import numpy as np
 
 from cubesim.engine.arithmetic import Recipe
-from cubesim.engine.blocking import up
 from cubesim.engine.dense import multiply
 from cubesim.engine.im2col import correlate_transposed
 from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
 from cubesim.errors import CubeSimError, Status, invalid
 from cubesim.formats.arrays import allocate
+from cubesim.formats.blocks import ceil_div, round_up
 from cubesim.formats.catalog import FLOAT32
 from cubesim.formats.rounding import Conversion
-from cubesim.hardware.chips import ASCEND_910B
 from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.conv.forward import PlannedConv, Request, by_group, prepare_convolution
 from cubesim.ops.conv.geometry import Attributes
 from cubesim.ops.conv.precision import beyond_aclnn, compute_format, order_claims, tie_rule
-from cubesim.ops.conv.variants import transposed_routes
 from cubesim.ops.plan import Call, Operator
 from cubesim.ops.precision import HALVES, Cube, CubeMathType, narrowing, promote
 
@@ -35,6 +33,8 @@ class _Transposed(PlannedConv):
     # The roundings after a bias that is added to the written result, or None if it starts the accumulators.
     after_bias: tuple[Conversion, ...] | None
 
+    transposed = True
+
     def fill(self, recipe: Recipe, x: np.ndarray, w: np.ndarray, start: np.ndarray | None, out: np.ndarray) -> None:
         if self.as_matmul:
             multiply(recipe, x[..., 0], w.reshape(len(w), -1), start, out.reshape(len(out), -1))
@@ -42,7 +42,7 @@ class _Transposed(PlannedConv):
             correlate_transposed(recipe, self.sliding, x, by_group(w, self.shapes.groups).swapaxes(1, 2), start, out)
 
     def call(self, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Call:
-        call = super().call(x, w, bias)._replace(routes=transposed_routes)
+        call = super().call(x, w, bias)
         steps = self.after_bias
         if bias is None or steps is None:
             return call
@@ -66,24 +66,26 @@ def _plan(request: Request) -> PlannedConv:
         message = f"a transposed convolution of {compute} has no kernel for out_dtype float32"
         raise CubeSimError(message, Status.RUNTIME_ERROR)
 
-    as_matmul = chip.arch != ASCEND_910B.arch and shapes.input[2:] == (1,) and shapes.is_plain and compute.bits > 8
+    as_matmul = chip.conv.transposed_1d_as_matmul and shapes.input[2:] == (1,) and shapes.is_plain and compute.bits > 8
     as_matmul &= request.attributes.output_padding == (0,) and (bias is None or shapes.kernel == (1,))
-    late_bias = bias is not None and chip.arch == ASCEND_910B.arch and shapes.rank == 3
+    late_bias = bias is not None and chip.conv.transposed_3d_late_bias and shapes.rank == 3
     cube = Cube.set_up(chip, sources, compute, tie_rule(math_type, as_matmul))
     cube = cube.writing(compute, compute if late_bias else output)
+    # The most taps that reach one output.
     taps = math.prod(
-        -(-k // (s // math.gcd(s, d))) for k, s, d in zip(shapes.kernel, shapes.stride, shapes.dilation, strict=True)
+        ceil_div(k, s // math.gcd(s, d)) for k, s, d in zip(shapes.kernel, shapes.stride, shapes.dilation, strict=True)
     )
     channels, group = shapes.weight[0] // shapes.groups, cube.recipe.arithmetic.group or 1
+    notes = (_AS_MATMUL,) if as_matmul else (_LATE_BIAS,) if late_bias else ()
     plan = cube.plan(
         f"conv_transpose{shapes.rank}d",
-        shapes.output[request.unbatched :],
+        shapes.output[1:] if request.unbatched else shapes.output,
         channels * taps,
         ("x", "w"),
-        slots=up(channels, group) * taps,
+        padded_k=round_up(channels, group) * taps,
         more_steps={} if bias is None else {"bias": narrowing(bias, FLOAT32, chip)},
         claims=() if as_matmul else order_claims(shapes, transposed=True),
-        notes=(_AS_MATMUL,) * as_matmul + (_LATE_BIAS,) * late_bias + beyond_aclnn(True, sources),
+        notes=notes + beyond_aclnn(True, sources),
     )
     after_bias = None
     if late_bias and bias is not None:

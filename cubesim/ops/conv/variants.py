@@ -1,15 +1,28 @@
 """Other ways to a convolution's result, right and wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from cubesim.formats.arrays import as_array
+from cubesim.engine.im2col import Sliding
+from cubesim.formats.arrays import as_array, bits_of
+from cubesim.ops.conv.geometry import Geometry
+from cubesim.ops.matmul.variants import other_math_types
 from cubesim.ops.plan import Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 
-IMAGE_AXES = {1: ("channel", "x"), 2: ("channel", "y", "x"), 3: ("channel", "z", "y", "x")}  # by rank
-FORWARD_ROLES = {rank: Roles(factors=("x", "w"), addends=("bias",), axes=axes) for rank, axes in IMAGE_AXES.items()}
+_SPATIAL_AXES = {1: ("position",), 2: ("row", "column"), 3: ("plane", "row", "column")}
+_PADDING_VALUES = {"edge": "repeated the edge", "wrap": "wrapped round", "reflect": "mirrored the image"}
+
+
+@cache
+def conv_roles(rank: int, factors: tuple[str, str], addends: tuple[str, ...] = ()) -> Roles:
+    """The result is a filter if no factor is one."""
+    layouts = tuple("filter" if name == "w" else "image" for name in factors)
+    axes = ("image" if "w" in factors else "filter", "channel", *_SPATIAL_AXES[rank])
+    return Roles(factors=factors, addends=addends, axes=axes, layouts=layouts, image_rank=rank)
 
 
 def reversed_channels(image: str, filter_axis: int, arguments: Arguments) -> Iterator[Route]:
@@ -41,7 +54,43 @@ def reversed_batch(plan: Plan, arguments: Arguments) -> Iterator[Route]:
         yield Route("images reversed", {"x": x[::-1], "grad_output": grad_output[::-1]})
 
 
-def misread_filter(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+def conv_mistakes(
+    shapes: Geometry, sliding: Sliding, run: Callable[[Sliding], Any], plan: Plan, arguments: Arguments
+) -> Iterator[Mistake]:
+    """`run` gives the result, in its usual shape, when the kernel slides in another way."""
+    yield from other_math_types(plan, arguments, ("fp32", "hf32", "bf16"))
+    if "w" in plan.operand_steps:
+        yield from _misread_filter(arguments)
+    ones, zeros = (1,) * shapes.rank, (0,) * shapes.rank
+    all_before = tuple(low + high for low, high in zip(shapes.low, shapes.high, strict=True))
+    others = [
+        ("wrong_attribute", "The stride was 1", sliding._replace(stride=ones)),
+        ("wrong_attribute", "The strides were in reverse order", sliding._replace(stride=shapes.stride[::-1])),
+        ("wrong_attribute", "The dilation was ignored", sliding._replace(dilation=ones)),
+        ("wrong_attribute", "The dilations were in reverse order", sliding._replace(dilation=shapes.dilation[::-1])),
+        ("wrong_padding", "There was no padding before the image", sliding._replace(padding=zeros)),
+        ("wrong_padding", "All the padding came before the image", sliding._replace(padding=all_before)),
+        ("wrong_padding", "The two sides' paddings were exchanged", sliding._replace(padding=shapes.high)),
+        ("wrong_padding", "The axes' paddings were in reverse order", sliding._replace(padding=shapes.low[::-1])),
+    ]
+    tried = {sliding}
+    for cause, explanation, other in others:
+        if other not in tried:
+            tried.add(other)
+            yield Mistake(cause, explanation, run=partial(run, other))
+
+
+def padding_mistakes(shapes: Geometry, x: np.ndarray) -> Iterator[Mistake]:
+    """For a forward convolution. `x` is the image as it was given."""
+    if not any(shapes.low + shapes.high) or not x.size:
+        return
+    widths = [(0, 0)] * (x.ndim - shapes.rank) + list(zip(shapes.low, shapes.high, strict=True))
+    for mode, words in _PADDING_VALUES.items():
+        padded = np.pad(bits_of(x), widths, mode).view(x.dtype)  # type: ignore[call-overload]
+        yield Mistake("wrong_padding", f"The padding {words} instead of holding zeros", {"x": padded, "padding": 0})
+
+
+def _misread_filter(arguments: Arguments) -> Iterator[Mistake]:
     w = as_array(arguments["w"], "w")
     taps = tuple(range(2, w.ndim))
     misread = {

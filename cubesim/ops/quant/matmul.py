@@ -65,9 +65,8 @@ def quant_matmul(
     a, b, chip = as_array(a, "a"), as_array(b, "b"), get_chip(chip)
     signatures = (a.shape, a.dtype), (b.shape, b.dtype)
     shape = _plan_product(*signatures, chip).matrix_shape
-    operands = Operands.parse(
-        a, b, bias, shape, group_size, block_size, a_scale=a_scale, b_scale=b_scale, b_offset=b_offset, correction=correction
-    )  # fmt: skip
+    given = {"a_scale": a_scale, "b_scale": b_scale, "b_offset": b_offset, "correction": correction}
+    operands = Operands.parse(a, b, bias, shape, group_size, block_size, given)
     if scale_unit not in (None, "vector", "fixpipe"):
         raise invalid(f"scale_unit must be 'vector' or 'fixpipe', got {scale_unit!r}")
     if not isinstance(kernel, str) or kernel not in KERNELS:
@@ -102,7 +101,7 @@ def unquantized_matmul(
     """`quant_matmul` in float64, of operands that need not have been rounded to their codes."""
     a, b = as_array(a, "a"), as_array(b, "b")
     scales = {name: options.get(name) for name in ROLES.scales}
-    operands = Operands.parse(a, b, bias, product_shape(a.shape, b.shape), group_size, block_size, **scales)
+    operands = Operands.parse(a, b, bias, product_shape(a.shape, b.shape), group_size, block_size, scales)
     requantises = out_dtype is not None and get_format(out_dtype, "out_dtype") in (INT8, UINT8)
     return reference(operands, out_dtype=out_dtype) if requantises else reference(operands)
 

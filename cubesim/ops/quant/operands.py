@@ -41,7 +41,14 @@ class Operands:
 
     @classmethod
     def parse(
-        cls, a: np.ndarray, b: np.ndarray, bias: Any, shape: Shape, group_size: Any, block_size: Any, **given: Any
+        cls,
+        a: np.ndarray,
+        b: np.ndarray,
+        bias: Any,
+        shape: Shape,
+        group_size: Any,
+        block_size: Any,
+        given: dict[str, Any],
     ) -> "Operands":
         if bias is not None:
             bias = as_array(bias, "bias")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cubesim.engine.dense import multiply
+from cubesim.engine.fixpipe import Stages, write_out
 from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, bits_of
@@ -13,10 +14,10 @@ from cubesim.formats.blocks import Chunk, ceil_div, part
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, Format
 from cubesim.jit.values import Value
 from cubesim.ops.matmul.product import PlannedProduct
-from cubesim.ops.precision import narrowing
+from cubesim.ops.precision import HALVES, narrowing
 from cubesim.ops.quant.fixpipe import fixpipe
 from cubesim.ops.quant.operands import NOTHING, ONE, Operands, holds_words
-from cubesim.ops.quant.param import pack_quant_param
+from cubesim.ops.quant.param import pack_quant_param, short_scales
 from cubesim.ops.quant.pipeline import (
     Pipeline,
     Request,
@@ -52,13 +53,19 @@ class ScaledSums(Pipeline):
         multiply(self.recipe, a, b, start, sums)
         b_scale = operands.scale("b_scale", chunk)
         if self.fixpipe_format:
-            sums = fixpipe.prepare(sums, self.fixpipe_format, chip=chip, **fixpipe_scale(b_scale)).run()
-            b_scale = ONE
+            sums, b_scale = self._through_fixpipe(sums, b_scale, self.fixpipe_format), ONE
         if self.on_vector_unit:
             terms = [sums, b_scale, operands.scale("a_scale", chunk), operands.addend(chunk)]
             apply(_dequantise, unit, terms, out, self.casts(out))
         else:
             bits_of(out)[...] = bits_of(sums)
+
+    def _through_fixpipe(self, sums: np.ndarray, b_scale: np.ndarray, format: Format) -> np.ndarray:
+        if holds_words(b_scale.dtype) or format not in HALVES:
+            return fixpipe.prepare(sums, format, chip=self.plan.chip, **fixpipe_scale(b_scale)).run()
+        # The usual case skips packing the scales into words, which costs as much as a decoding step's product.
+        stages, casts = Stages(scale=short_scales(b_scale)), self.plan.output_steps[:1]
+        return write_out(sums, stages, False, casts, allocate(sums.shape, format))
 
     def reference(self, operands: Operands) -> np.ndarray:
         if not self.fixpipe_format:

@@ -30,7 +30,7 @@ def softmax(x, out, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def matmul(a, b, c, n, BLOCK: tl.constexpr):
+def matmul(a, b, c, n: tl.constexpr, BLOCK: tl.constexpr):
     lanes = tl.arange(0, BLOCK)
     rows, columns = tl.program_id(0) * BLOCK + lanes[:, None], tl.program_id(1) * BLOCK + lanes[None, :]
     total = tl.zeros((BLOCK, BLOCK), tl.float32)

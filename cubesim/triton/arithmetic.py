@@ -89,7 +89,7 @@ class Arithmetic:
         return handle_of(result.astype(values_of(third).dtype, copy=False), third.dtype)
 
     def constant(self, value: float, triton_type: Any) -> TensorHandle:
-        return handle_of(cast(np.float64([value]), dtype_of(triton_type)), triton_type)
+        return handle_of(cast(np.array([value], np.float64), dtype_of(triton_type)), triton_type)
 
     def get_bf16(self, value: float) -> TensorHandle:
         return self.constant(value, tl.bfloat16)

@@ -46,7 +46,7 @@ def kernel_line() -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def refuse_garbage(use: str, active: np.ndarray, *handles: Any) -> None:
+def refuse_garbage(use: str, active: np.ndarray | bool, *handles: Any) -> None:
     for handle in handles:
         if (garbage := garbage_of(handle)) and (garbage.lanes & active).any():
             raise garbage_error(use, garbage)

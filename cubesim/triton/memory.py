@@ -11,7 +11,7 @@ from cubesim.errors import invalid
 from cubesim.triton.garbage import kernel_line, mark, refuse_garbage
 from cubesim.triton.handles import dtype_of, handle_of, values_of
 
-_ATOMICS = {
+_ATOMICS: dict[str, Any] = {
     "ADD": np.add,
     "MAX": np.maximum,
     "UMAX": np.maximum,
@@ -27,21 +27,21 @@ _ATOMICS = {
 class Memory:
     """The builder's methods that touch memory."""
 
-    # The first and the last address, plus one, of each tensor's storage. None once a pointer is made from an integer.
-    bounds: list[tuple[int, int]] | None
+    bounds: list[tuple[int, int]]  # the addresses at which each tensor's storage starts and stops
+    makes_pointers: bool  # from integers, which may lead to other tensors
     has_garbage: bool
     leaves_garbage: bool  # in the masked lanes of the load that is running
     create_fadd: Any
     constant: Any
 
     def create_int_to_ptr(self, source: TensorHandle, pointer_type: Any) -> TensorHandle:
-        self.bounds = None
+        self.makes_pointers = True
         return TensorHandle(source.data.view(np.uint64), pointer_type.scalar)
 
     def create_masked_load(self, pointers: TensorHandle, mask: Any, other: Any, *_: Any, **__: Any) -> TensorHandle:
         active, element = mask if isinstance(mask, np.ndarray) else mask.data, pointers.get_element_ty()
         refuse_garbage("loads from an address that is", active, pointers)
-        refuse_garbage("loads under a mask that is", np.True_, mask)
+        refuse_garbage("loads under a mask that is", True, mask)
         stored = np.dtype(f"u{dtype_of(element).itemsize}")
         fill = np.zeros(pointers.data.shape, stored) if other is None else other.data.view(stored)
         outside = self._outside(pointers, active, stored.itemsize)
@@ -69,7 +69,7 @@ class Memory:
         active = mask if isinstance(mask, np.ndarray) else mask.data
         refuse_garbage("stores", active, value)
         refuse_garbage("stores to an address that is", active, pointers)
-        refuse_garbage("stores under a mask that is", np.True_, mask)
+        refuse_garbage("stores under a mask that is", True, mask)
         if self._outside(pointers, active, value.data.itemsize) is not None:
             raise invalid(f"{kernel_line()} stores outside the kernel's tensors")
         interpreter.store(pointers.data, value.data, active)
@@ -104,7 +104,7 @@ class Memory:
 
     def _outside(self, pointers: TensorHandle, active: np.ndarray, size: int) -> np.ndarray | None:
         """The active lanes that lie in no tensor, if there are any."""
-        if self.bounds is None:
+        if self.makes_pointers:
             return None
         addresses = pointers.data
         low, high = int(addresses.min()), int(addresses.max()) + size

@@ -29,6 +29,7 @@ def reduce(runtime: Any, input: Any, axis: Any, combine_fn: Any, keep_dims: Any 
     left = () if axis is None else tuple(np.delete(shape, axis).tolist())
     rows = [_moved(x, lambda data: data.reshape(-1) if axis is None else np.moveaxis(data, axis, -1)) for x in handles]
     name = _standard_name(combine_fn)
+    results: Handles
     if name in _EXTREMES or name == "_sum_combine":
         values = values_of(rows[0])
         if name in _EXTREMES or not _is_narrow_float(rows[0]):
@@ -48,6 +49,7 @@ def associative_scan(runtime: Any, input: Any, axis: Any, combine_fn: Any, rever
     axis, step = tl.core._unwrap_if_constexpr(axis), -1 if reverse else 1
     rows = [_moved(x, lambda data: np.moveaxis(data, axis, -1)[..., ::step]) for x in handles]
     name = _standard_name(combine_fn)
+    results: Handles
     if name == "_sum_combine":
         values = values_of(rows[0])
         if _is_narrow_float(rows[0]):
@@ -126,7 +128,7 @@ def _like(input: Any, handles: Handles, shape: tuple[int, ...]) -> Any:
     return tensors[0] if isinstance(input, tl.tensor) else tensors
 
 
-def _marked(values: np.ndarray, source: TensorHandle, spread: Callable[[np.ndarray], np.ndarray]) -> TensorHandle:
+def _marked(values: np.ndarray, source: TensorHandle, spread: Callable[[np.ndarray], Any]) -> TensorHandle:
     result, garbage = handle_of(values, source.dtype), garbage_of(source)
     return mark(result, spread(garbage.lanes), garbage.origin) if garbage else result
 

@@ -32,7 +32,8 @@ _MEMORY_METHODS = ("load", "store", "atomic", "descriptor")
 class Builder(Arithmetic, Memory, type(interpreter.interpreter_builder)):  # type: ignore[misc]
     def __init__(self, chip: Chip) -> None:
         super().__init__()
-        self.chip, self.leaves_garbage, self.has_garbage, self.bounds = chip, False, False, []
+        self.chip, self.bounds = chip, []
+        self.leaves_garbage = self.has_garbage = self.makes_pointers = False
         self.options: Any = replace(self.options, sanitize_overflow=False, arch=soc_name(chip))
 
     def get_string_attr(self, value: Any) -> Any:
@@ -85,7 +86,7 @@ class Runtime:
             return interpreter._tuple_create(x, map(self._argument, x))
         if isinstance(x, bool | float):
             return self.semantic.to_tensor(np.float32(x).item() if isinstance(x, float) else x)
-        tensor = x if hasattr(x, "untyped_storage") else getattr(x, "base", None)
+        tensor: Any = x if hasattr(x, "untyped_storage") else getattr(x, "base", None)
         if hasattr(tensor, "untyped_storage"):
             if tensor.device.type not in ("cpu", "npu"):
                 raise invalid(f"a simulated kernel takes tensors on the CPU, got one on {tensor.device}")
@@ -156,7 +157,8 @@ def _takes_generator(function: Callable[..., Any]) -> bool:
 
 
 def _static_range(runtime: Runtime, arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> range:
-    return range(*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step)
+    start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+    return range(start, stop, 1 if step is None else step)
 
 
 def _range(runtime: Runtime, *args: Any, **kwargs: Any) -> Iterator[Any]:

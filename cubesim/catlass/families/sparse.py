@@ -97,7 +97,7 @@ def _replay(address: int, word_count: int, out: int, group_count: int) -> int:
     return used
 
 
-def _draw_up_to(limit: int, mask: int, tries_per_word: int, words: Any, used: int, word_count: int) -> tuple[int, int]:
+def _draw_up_to(limit: int, mask: int, tries_per_word: int, words: Any, used: int, word_count: int) -> tuple[Any, int]:
     """NumPy masks and rejects; a one-byte draw tries each byte of a word before it takes another."""
     for position in range(used, word_count):
         for byte in range(tries_per_word):

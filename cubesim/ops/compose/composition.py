@@ -63,7 +63,7 @@ class Composition(Operator[...]):
         self.prepare = self._prepare
         self._reference = tensors_in_tensors_out(lambda *args, **kwargs: self._prepare(*args, **kwargs).reference())
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         if not self._adds_chip or kwargs.get("chip") is None:
             return self.function(*args, **self._own(kwargs))
         return self._with_steps(self.function, args, kwargs, lambda step, args, kwargs: step(*args, **kwargs))
@@ -126,7 +126,8 @@ class Composition(Operator[...]):
     def _run_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
         recorder = Recorder()
         function = with_traced_buffers(self.function, recorder)
-        result = self._with_steps(function, *mapped(recorder.input, (args, kwargs)), recorder.step)
+        args, kwargs = mapped(recorder.input, (args, kwargs))
+        result = self._with_steps(function, args, kwargs, recorder.step)
         output = _owned(recorder.finish(result))
         steps = [(entry.plan, entry.roles) for entry in recorder.tape.entries if entry.plan and entry.roles]
         if not steps or not recorder.tape.follows_result:
@@ -144,7 +145,8 @@ class Composition(Operator[...]):
             steps.append((call.plan, call.roles))
             return tensors_in_tensors_out(lambda *_, **__: call.run())(*args, **kwargs)
 
-        output = self._with_steps(self.function, *mapped(self._for_function, (args, kwargs)), note)
+        args, kwargs = mapped(self._for_function, (args, kwargs))
+        output = self._with_steps(self.function, args, kwargs, note)
         return _Run(_owned(mapped(_as_array, output)), steps, None)
 
     def _for_function(self, x: Any) -> Any:

@@ -113,9 +113,9 @@ class Recorder:
         if len(self.tape.entries) == MAX_ENTRIES:
             raise invalid(f"{line}: cubesim follows at most {MAX_ENTRIES:,} calls; work on whole tiles at a time")
         traced = mapped(self._traced, result)
-        step = (call.plan, call.roles) if call else (None, None)
         args, kwargs = mapped(_slot, given)
-        self.tape.entries.append(Entry(line, function, args, kwargs, mapped(_slot, traced), *step, is_view))
+        entry = Entry(line, function, args, kwargs, mapped(_slot, traced), is_view=is_view)
+        self.tape.entries.append(entry._replace(plan=call.plan, roles=call.roles) if call else entry)
         return traced
 
     def _traced(self, value: Any) -> Any:
@@ -157,7 +157,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         read = partial(self.recorder.numpy, Member(name), self)
         return read if callable(member) else read()
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__" and list(kwargs) == ["out"] and isinstance(out := kwargs["out"][0], Traced):
             out[...] = self.recorder.numpy(ufunc, *args)
             return out

@@ -114,7 +114,8 @@ class Exact:
 
     @np.errstate(all="ignore")
     def finish(self, total: np.ndarray, scale: float, out: np.ndarray) -> None:
-        out[...] = cast(total * scale, self.format)
+        total *= scale
+        out[...] = total if self.format == FLOAT64 else cast(total, self.format)
 
 
 class Unfused(Exact):

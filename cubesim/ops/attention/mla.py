@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubesim.errors import invalid
-from cubesim.formats.arrays import allocate, as_array, bits_of
+from cubesim.formats.arrays import allocate, as_array
+from cubesim.formats.blocks import blocks
 from cubesim.formats.catalog import FLOAT16, FLOAT32, FLOAT64
 from cubesim.formats.convert import convert, widen
 from cubesim.formats.rounding import Conversion
@@ -20,6 +21,7 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
 from cubesim.ops.attention.arguments import PageTable, as_block_table, as_counts, as_scale, common_format, each_count
+from cubesim.ops.attention.geometry import shifted
 from cubesim.ops.attention.mla_tiling import WIDE_HEADS, pieces, token_splits, uses_amla
 from cubesim.ops.attention.online_softmax import OnlineSoftmax, Pipeline, set_up
 from cubesim.ops.attention.reference import REFERENCE_SCORES, Formula, product, softmax_times_values
@@ -31,6 +33,7 @@ from cubesim.ops.vector.reductions import reduce_max, reduce_sum
 
 _WIDE_BLOCK = 512
 _TILE_ROWS = 256
+_GATHERED_KEYS = 4096
 _MOST_SPLITS = 1024
 # The scale reaches the kernel through a float16 parameter, whatever the tensors' type.
 _SCALE_STEPS = (Conversion(FLOAT32), Conversion(FLOAT16))
@@ -109,12 +112,17 @@ class _Latent(NamedTuple):
     kv_lengths: tuple[int, ...]
 
     def queries(self, tokens: slice) -> np.ndarray:
-        return _join(self.q[tokens], self.q_rope[tokens])
+        parts = self.q[tokens], self.q_rope[tokens]
+        return np.concatenate(parts if self.q.dtype == self.q_rope.dtype else [widen(x) for x in parts], -1)
 
     def keys_and_values(self, sequence: int, keys: slice | None = None) -> tuple[np.ndarray, np.ndarray]:
         keys = keys or slice(0, self.kv_lengths[sequence])
-        joined = _join(*(self.pages.gather(cache, sequence, keys) for cache in (self.k, self.k_rope)))
-        return joined, joined[:, : self.k.shape[-1]]
+        size, dtype = self.k.shape[-1], self.k.dtype if self.k.dtype == self.k_rope.dtype else np.float64
+        joined = np.empty((keys.stop - keys.start, size + self.k_rope.shape[-1]), dtype)
+        for rows in blocks(len(joined), _GATHERED_KEYS):
+            for cache, columns in ((self.k, slice(size)), (self.k_rope, slice(size, None))):
+                joined[rows, columns] = self.pages.gather(cache, sequence, shifted(rows, keys.start))
+        return joined, joined[:, :size]
 
     def tokens(self, most: int) -> Iterator[tuple[int, slice, int]]:
         return _tasks([[1] * count for count in self.q_lengths], most)
@@ -227,9 +235,3 @@ def _merge(states: list[OnlineSoftmax], chip: Chip) -> np.ndarray:
     shares = vector.exp(vector.sub(logs, whole, chip=chip), chip=chip)
     outputs = vector.divide(np.stack([state.outputs for state in states]), totals, chip=chip)
     return reduce(lambda total, term: vector.add(total, term, chip=chip), vector.mul(shares, outputs, chip=chip))
-
-
-def _join(x: np.ndarray, rope: np.ndarray) -> np.ndarray:
-    if x.dtype != rope.dtype:  # one is float64
-        x, rope = widen(x), widen(rope)
-    return np.concatenate([bits_of(x), bits_of(rope)], -1).view(x.dtype)

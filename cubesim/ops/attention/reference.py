@@ -54,10 +54,11 @@ def exact_attention(operands: Operands, formula: Formula = softmax_times_values)
     results = [allocate(shape, FLOAT64) for shape in (geometry.output_shape, *[geometry.statistics_shape] * 2)]
     out, row_max, row_sum = geometry.grouped(results[0]), *map(geometry.grouped_statistic, results[1:])
     tiles = reference_tiles(geometry)
+    may_weigh_all = not kernel.zero_hidden_rows and (operands.mask is not None or operands.bias is not None)
 
     def run_tile(index: int) -> None:
         tile, rows = tiles[index], tiles[index].rows
-        keys = tile.seen_by(tile.queries) if kernel.zero_hidden_rows else slice(0, tile.keys)
+        keys = slice(0, tile.keys) if may_weigh_all else tile.weighed_by(tile.queries, kernel.zero_hidden_rows)
         if keys.start == keys.stop:
             out[rows], row_max[rows], row_sum[rows] = 0, kernel.hidden_score, math.inf
             return

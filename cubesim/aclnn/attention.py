@@ -152,6 +152,10 @@ def infer_attention(
         as_integer(number, name, 0)  # the tensors' shapes say the same
     q = tensor(query, "query", range(len(inputLayout), len(inputLayout) + 1))
     k, v = tensor(only_tensor(key, "key"), "key"), tensor(only_tensor(value, "value"), "value")
+    if blockTable is not None:
+        k, v = (x.swapaxes(1, 2) if x.ndim == 4 else x for x in (k, v))  # from [pages, heads, page, size]
+        if k.shape[1:2] != (blockSize,):
+            raise invalid(f"blockSize is {blockSize}, which is not the length of the cache's pages")
     options = _options(chip, inputLayout, numHeads, scaleValue, innerPrecise)
     rows = _statistics_shape(q, inputLayout, options["heads"])
     options |= _hidden(attenMask, sparseMode, preTokens, nextTokens)
@@ -160,10 +164,12 @@ def infer_attention(
         options |= _hidden(attenMask, 0, 0, 0)
     options |= {"bias": optional(pseShift, "pseShift"), "block_table": blockTable, "kernel": "infer"}
     options |= {"q_lengths": actualSeqLengths, "kv_lengths": actualSeqLengthsKv}
+    options["high_performance"] = innerPrecise in (1, 3)
     with_lse = flag(softmaxLseFlag, "softmaxLseFlag")
     call = call_of(attention, q, k, v, statistics="lse" if with_lse else None, **options)
     out = Target(attentionOut, "attentionOut", (call.plan.format,))
+    lse = Target(softmaxLse, "softmaxLse", (FLOAT32,))
     if not with_lse:
         return out.receiving(call)
-    targets = {out: call.plan.shape, Target(softmaxLse, "softmaxLse", (FLOAT32,)): (*rows, 1)}
+    targets = {out: call.plan.shape, lse: (*rows, 1)}
     return receiving(then(call, lambda found: (found[0], found[1][..., None])), targets)

@@ -98,6 +98,11 @@ def attention():
     yield "FlashAttentionScoreGrad", arguments, (ds @ K, ds.swapaxes(2, 3) @ Q, p.swapaxes(2, 3) @ DY)
     arguments = [q, [k], [v], None, compressed, *[None] * 12, 2, 0.25, 9, 0, "BNSD", 0, 4, 0, 0, 0, True, OUT, OUT]
     yield "FusedInferAttentionScore", arguments, (y, np.log(np.exp(scores).sum(-1, keepdims=True)))
+    keys, values = data(2, 2, 128, 16), data(4, 128, 16).reshape(2, 2, 128, 16)
+    paged = [q, [keys], [values], None, None, None, [5], *[None] * 7, np.int32([[1]]), None, None, 2, 0.25, 0, 0]
+    K, V = wide(keys[1:, :, :5], values[1:, :, :5])
+    expected = softmax(Q @ K.swapaxes(2, 3) / 4) @ V
+    yield "FusedInferAttentionScore", [*paged, "BNSD", 0, 0, 0, 128, 0, False, OUT, None], expected
 
 
 def rows():

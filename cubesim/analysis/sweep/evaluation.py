@@ -11,7 +11,7 @@ from cubesim.analysis.sweep.cases import Case
 from cubesim.analysis.sweep.results import Result, Sweep
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import as_array, bits_of, format_of
-from cubesim.formats.mx import MXArray
+from cubesim.ops.results import MX_FIELDS, parts_of
 
 
 @dataclass(frozen=True)
@@ -34,22 +34,21 @@ class KeyedCase:
 
     def _measured(self, blank: Result) -> Result:
         args, kwargs = self.case.arguments()
-        whole = predict(self.case.op, *args, baseline=self.baseline or "hopper", **kwargs)
-        reports = getattr(whole, "parts", {"": whole}).values()
-        digest, results = hashlib.sha256(), []
-        for report in reports:
-            arrays = _arrays(report.output)
-            for array in arrays:
-                digest.update(np.ascontiguousarray(bits_of(array)).data)
-            dtype = format_of(arrays[0], "the output").name
-            result = replace(blank, shape=arrays[0].shape, dtype=dtype, metrics=report.metrics)
+        prediction = predict(self.case.op, *args, baseline=self.baseline or "hopper", **kwargs)
+        results = []
+        for report in prediction.parts.values():
+            output = as_array(report.output, "the output")
+            dtype = format_of(output, "the output").name
+            result = replace(blank, shape=output.shape, dtype=dtype, metrics=report.metrics)
             if self.standard is not None:
-                # Most standards use no baseline, and simulating one costs as much as the case.
-                verdict = report.judge(self.standard, **{} if self.baseline else {"baseline": None})
+                verdict = report.judge(self.standard)
                 result = replace(result, passed=verdict.passed, reason=verdict.reason)
             results.append(result)
-        return replace(Sweep(tuple(results)).worst(1)[0], digest=digest.hexdigest()[:16])
+        return replace(Sweep(tuple(results)).worst(1)[0], digest=_digest(prediction.output))
 
 
-def _arrays(output: Any) -> list[np.ndarray]:
-    return [output.elements, output.scales] if isinstance(output, MXArray) else [as_array(output, "the output")]
+def _digest(output: Any) -> str:
+    digest = hashlib.sha256()
+    for part in parts_of(output, (), MX_FIELDS):
+        digest.update(np.ascontiguousarray(bits_of(part.of(output))).data)
+    return digest.hexdigest()[:16]

@@ -143,6 +143,8 @@ def test_derived_arguments_and_several_outputs():
     x, w, dy = Normal((1, 2, 5, 5), "fp16"), Normal((3, 2, 3, 3), "fp16"), Normal((1, 3, 3, 3), "fp16")
     outcome = sweep([Case(cubesim.mx_matmul, a, b), Case(cubesim.conv_backward, dy, x, w)])
     assert all(result.metrics.relative_l2 < 1e-3 for result in outcome)
+    quantizers = sweep([Case(op, Normal((4, 64), "bf16"), "e4m3") for op in (cubesim.mx_quantize, cubesim.cast)])
+    assert all(0.01 < result.metrics.relative_l2 < 0.1 for result in quantizers)
 
 
 def test_an_interrupted_sweep_resumes_with_nothing_lost_or_repeated(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -212,7 +212,13 @@ def _run_rows(piece: int, scratch: int, program: _Program, rows: int, piece_rows
 
 
 @kernel
-def _one_pass(settings: tuple[Any, ...], formats: tuple[Format, ...], varying: tuple[bool, ...]) -> Body:
+def _one_pass(
+    operation: Callable[..., Value],
+    unit: VectorUnit,
+    steps: tuple[Conversion, ...],
+    formats: tuple[Format, ...],
+    varying: tuple[bool, ...],
+) -> Body:
     """An instruction on `count` values. An operand that is not `varying` is one value for all."""
     lanes = target().vector_bytes // 4
 
@@ -222,7 +228,7 @@ def _one_pass(settings: tuple[Any, ...], formats: tuple[Format, ...], varying: t
 
         def compute(start: Value, mask: Value | None = None) -> None:
             codes = [(x + start).load(lanes, mask) if isinstance(x, Pointer) else x for x in sources]
-            (out + start).store(on_codes(*settings, formats, *codes), mask)
+            (out + start).store(on_codes(operation, unit, steps, formats, *codes), mask)
 
         whole = count & -lanes
         for start in loop(0, whole, lanes):
@@ -242,13 +248,14 @@ def _compiled(program: RowProgram) -> tuple[np.ndarray, np.ndarray, int]:
     group_rows = max(1, _GROUP_ELEMENTS // padded)
     scratch_bytes = _place_intermediates(program.instructions, group_rows, padded)
 
-    steps, places = [], []
+    steps: list[_Step] = []
+    places: list[_Place] = []
     for each in program.instructions:
         formula, pieces = 0, Adder(0, 0, 0)
         if each.kind in (_EACH_ELEMENT, _EACH_ROW):
             formats = tuple([slot.format for slot in each.slots])
             varying = tuple([x.extent is Extent.ROW if each.kind == _EACH_ROW else _is_wide(x) for x in each.slots])
-            formula = _one_pass((each.operation, each.unit, each.steps), formats, varying).address
+            formula = _one_pass(each.operation, each.unit, each.steps, formats, varying).address
         else:
             pieces = adder(each.unit, each.operation)
         steps.append(

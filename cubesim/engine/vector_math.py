@@ -198,12 +198,12 @@ def apply(
 def tree(x: Value, operation: Callable[[Value, Value], Value]) -> Value:
     """Combine adjacent lanes until one is left. The lane count is a power of two."""
     while x.lanes > 1:
-        first, second = _halves(x.view(Type("u", 2 * x.type.bits)))
+        first, second = halves(x.view(Type("u", 2 * x.type.bits)))
         x = operation(first.view(x.type), second.view(x.type))
     return x
 
 
-def _halves(pair: Value) -> tuple[Value, Value]:
+def halves(pair: Value) -> tuple[Value, Value]:
     half = Type("u", pair.type.bits // 2)
     return pair.to(half), (pair >> half.bits).to(half)
 

@@ -30,6 +30,9 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
+    def format(self, name: str) -> Format:
+        return get_format(self.dtype, f"the dtype of {name}")
+
 
 def broadcast_shape(arrays: Mapping[str, Any]) -> tuple[int, ...]:
     shapes = {x.shape for x in arrays.values() if x.shape}

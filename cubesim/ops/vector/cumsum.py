@@ -50,8 +50,8 @@ def cumsum(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
             run = partial(_cumsum_kernel(kernel.rows, x.dtype, plan, format).run, x)
             yield Mistake("narrow_accumulator", f"The running sum was kept in {format}", run=run)
         for size in (1 << bits for bits in range(3, kernel.rows.length.bit_length())):
-            run = variant(partial(_restarting, size))
-            yield Mistake("dropped_k_range", f"The sum started again from 0 every {size} values", run=run)
+            restarting = variant(partial(_restarting, size))
+            yield Mistake("dropped_k_range", f"The sum started again from 0 every {size} values", run=restarting)
 
     reference = partial(kernel.reference, lambda x: x.cumsum(1), {"x": x})
     return Call(plan, partial(kernel.run, x), reference, None, Roles(summands=("x",)), routes, mistakes)

@@ -11,13 +11,15 @@ from cubesim.engine.rows import Extent, RowProgram, Slot
 from cubesim.engine.vector_math import VectorUnit, vector_unit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, format_of
-from cubesim.formats.catalog import FLOAT32, Format, get_format
+from cubesim.formats.catalog import FLOAT32, FLOAT64, Format, get_format
+from cubesim.formats.convert import widen
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import Operand, as_number
 from cubesim.ops.vector.quantize import OTHER_ROUNDINGS, saturating_steps
+from cubesim.ops.vector.reductions import reduce_max, reduce_min
 from cubesim.ops.vector.rowwise import RowKernel, Rows, float32_plan, shortened_lengths
 
 _SMALLEST_SCALE = 1e-12  # of the 910B's asymmetric form
@@ -46,10 +48,10 @@ def dynamic_quant(
     inputs = {"x": (x := as_array(x, "x"))}
     if not x.ndim or not x.shape[-1] or (per_tensor and not x.size):
         raise invalid(f"x must have rows of at least one value, got shape {x.shape}")
+    if group_ends is not None and (smooth is None or per_tensor):
+        raise invalid("group_ends chooses rows of smooth, so it needs smooth, and a scale for each row")
     if smooth is not None:
-        inputs["smooth"] = _smoothing(x, as_array(smooth, "smooth"), group_ends, per_tensor)
-    elif group_ends is not None:
-        raise invalid("group_ends only chooses rows of smooth, which is None")
+        inputs["smooth"] = _smoothing(x, as_array(smooth, "smooth"), group_ends)
     plan, quantizer, kernel = _plan(
         tuple([(name, each.shape, each.dtype) for name, each in inputs.items()]),
         get_format(dtype),
@@ -58,17 +60,19 @@ def dynamic_quant(
         dst_type_max and as_number(dst_type_max, "dst_type_max").item(),
         get_chip(chip),
     )
-    scales_shape = (1,) if per_tensor else x.shape[:-1]
+
+    def all_inputs() -> dict[str, np.ndarray]:
+        return inputs | _extremes(**inputs) if per_tensor else inputs
 
     def shaped(results: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-        return results[0], *[each.reshape(scales_shape) for each in results[1:]]
+        return results[0], *[each.ravel()[:1] if per_tensor else each[..., 0] for each in results[1:]]
 
     def run(**changes: Any) -> tuple[np.ndarray, ...]:
         chosen = replace(quantizer, **changes).kernel(kernel.rows, inputs, plan.chip) if changes else kernel
-        return shaped(chosen.run(*inputs.values()))
+        return shaped(chosen.run(*all_inputs().values()))
 
     def faulty(**changes: Any) -> tuple[np.ndarray, ...]:
-        return shaped(kernel.rounded(partial(quantizer.in_float64, **changes), inputs))
+        return shaped(kernel.rounded(partial(quantizer.in_float64, **changes), all_inputs()))
 
     def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
         for divides, codes in ((False, "times an inverse"), (True, "divided by the scale")):
@@ -94,7 +98,7 @@ def dynamic_quant(
             yield Mistake("dropped_k_range", explanation, run=partial(faulty, kept=kept))
 
     def reference() -> tuple[np.ndarray, ...]:
-        return shaped(kernel.reference(quantizer.in_float64, inputs))
+        return shaped(kernel.reference(quantizer.in_float64, all_inputs()))
 
     return Call(plan, run, reference, None, _SYMMETRIC if symmetric else _ASYMMETRIC, routes, mistakes)
 
@@ -104,6 +108,7 @@ class _Quantizer:
     format: Format
     limit: float  # the code of a row's largest value
     symmetric: bool
+    per_tensor: bool  # the tensor's extremes are inputs, and stand for each row's
     divides: bool  # x by the scale; otherwise it multiplies by an inverse
     scale: str  # the "product" of the range and 1 / limit, their "quotient", or the "inverse" of limit / range
 
@@ -113,21 +118,26 @@ class _Quantizer:
         if (smooth := operands.get("smooth")) is not None:
             extent = Extent.ELEMENT if smooth.shape == rows.shape else Extent.COLUMN
             z = p.mul(z, p.input(format_of(smooth, "smooth"), extent))
-        codes, *statistics = self._symmetric(p, z) if self.symmetric else self._asymmetric(p, z)
+        if self.per_tensor:
+            high, low = (p.copy(p.input(FLOAT64, Extent.ALL)) for _ in range(2))
+            peak = p.apply(VectorUnit.maximum, p.apply(VectorUnit.abs, high), p.apply(VectorUnit.abs, low))
+        elif self.symmetric:
+            peak = p.largest(p.apply(VectorUnit.abs, z))
+        else:
+            high, low = p.largest(p.copy(z)), p.smallest(p.copy(z))
+        codes, *statistics = self._symmetric(p, z, peak) if self.symmetric else self._asymmetric(p, z, high, low)
         p.output(codes, self.format, saturating_steps(self.format))
         for each in statistics:
             p.output(each)
         return RowKernel(rows, p)
 
-    def _symmetric(self, p: RowProgram, z: Slot) -> tuple[Slot, ...]:
-        peak = p.largest(p.apply(VectorUnit.abs, z))
+    def _symmetric(self, p: RowProgram, z: Slot, peak: Slot) -> tuple[Slot, ...]:
         inverse = p.divide(self.limit, peak)
         scale = p.divide(1, inverse) if self.scale == "inverse" else self._scale(p, peak, self.limit)
         return p.divide(z, scale) if self.divides else p.mul(z, inverse), scale
 
-    def _asymmetric(self, p: RowProgram, z: Slot) -> tuple[Slot, ...]:
-        high = p.largest(p.copy(z))
-        scale = self._scale(p, p.sub(high, p.smallest(p.copy(z))), 2 * self.limit + 1)
+    def _asymmetric(self, p: RowProgram, z: Slot, high: Slot, low: Slot) -> tuple[Slot, ...]:
+        scale = self._scale(p, p.sub(high, low), 2 * self.limit + 1)
         if not self.divides:
             scale = p.apply(VectorUnit.maximum, scale, _SMALLEST_SCALE)
         offset = p.sub(self.limit, p.divide(high, scale))
@@ -137,14 +147,22 @@ class _Quantizer:
         return p.mul(span, 1 / steps) if self.scale == "product" else p.divide(span, steps)
 
     def in_float64(
-        self, x: Any, smooth: Any = 1, magnitude: Any = np.abs, kept: int | None = None, rounding: Any = np.positive
+        self,
+        x: Any,
+        smooth: Any = 1,
+        high: Any = None,
+        low: Any = None,
+        magnitude: Any = np.abs,
+        kept: int | None = None,
+        rounding: Any = np.positive,
     ) -> tuple[np.ndarray, ...]:
         """With unrounded codes, so that they give x back. The last three parameters are for mistakes."""
         z = x * smooth
+        seen = z[:, :kept] if high is None else np.hstack([high, low]).repeat(len(z), 0)
         if self.symmetric:
-            scale = magnitude(z[:, :kept]).max(1, keepdims=True) / self.limit
+            scale = magnitude(seen).max(1, keepdims=True) / self.limit
             return rounding(np.where(scale == 0, 0, z / scale)), scale
-        high, low = z[:, :kept].max(1, keepdims=True), z[:, :kept].min(1, keepdims=True)
+        high, low = seen.max(1, keepdims=True), seen.min(1, keepdims=True)
         scale = np.maximum((high - low) / (2 * self.limit + 1), _SMALLEST_SCALE)
         offset = self.limit - high / scale
         return rounding(z / scale + offset), scale, offset
@@ -169,26 +187,36 @@ def _plan(
     plan = float32_plan("dynamic_quant", chip, operands, FLOAT32, roundings=3, claims=claims, approximate=True)
     plan = replace(plan, format=format, output_steps=saturating_steps(format))
     scale = "product" if symmetric or kernels.dynamic_quant_divides else "quotient"
-    quantizer = _Quantizer(format, limit or format.max_value, symmetric, kernels.dynamic_quant_divides, scale)
-    return plan, quantizer, quantizer.kernel(Rows.along(plan.shape, None if per_tensor else -1), operands, chip)
+    quantizer = _Quantizer(
+        format, limit or format.max_value, symmetric, per_tensor, kernels.dynamic_quant_divides, scale
+    )
+    return plan, quantizer, quantizer.kernel(Rows.along(plan.shape, -1), operands, chip)
 
 
-def _smoothing(x: np.ndarray, smooth: np.ndarray, group_ends: Any, per_tensor: bool) -> np.ndarray:
+def _smoothing(x: np.ndarray, smooth: np.ndarray, group_ends: Any) -> np.ndarray:
     """One row, or an array of x's shape."""
     if group_ends is None:
         if smooth.shape != x.shape[-1:]:
             raise invalid(f"smooth must have one value per column, shape {x.shape[-1:]}, got {smooth.shape}")
-        return np.broadcast_to(smooth, x.shape) if per_tensor else smooth
+        return smooth
     ends, rows = as_array(group_ends, "group_ends"), x.size // x.shape[-1]
     if ends.ndim != 1 or ends.dtype.kind not in "iu" or smooth.shape != (len(ends), x.shape[-1]):
         raise invalid(
             f"group_ends must be integers, and smooth [groups, {x.shape[-1]}]; got {ends.dtype} of shape {ends.shape}, "
             f"and shape {smooth.shape}"
         )
-    counts = np.diff(ends.astype(np.int64), prepend=0)
+    counts: np.ndarray = np.diff(ends.astype(np.int64), prepend=0)
     if (counts < 0).any() or counts.sum() != rows:
         raise invalid(f"group_ends must rise to x's {rows} rows, as np.cumsum(sizes) does; got {ends}")
     return smooth.repeat(counts, 0).reshape(x.shape)
+
+
+def _extremes(x: np.ndarray, smooth: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    """Of all of `x * smooth`, in float64. Rounding keeps the order, so it can come after."""
+    columns = np.stack([each.reference(x, tuple(range(x.ndim - 1))) for each in (reduce_max, reduce_min)])
+    with np.errstate(all="ignore"):
+        candidates = columns if smooth is None else columns * widen(smooth)
+    return {"high": np.array(candidates.max()), "low": np.array(candidates.min())}
 
 
 def _inverted(codes: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
 from cubesim.errors import invalid
-from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import BFLOAT16, FLOAT32, FLOAT64, Format, get_format
 from cubesim.formats.codec import decode
 from cubesim.formats.convert import cast, convert
@@ -126,7 +126,7 @@ def _plan(
 
 
 def _working_format(arrays: dict[str, Operand], chip: Chip) -> Format:
-    formats = {name: launched(format_of(x, name)) for name, x in arrays.items()}
+    formats = {name: launched(x.format(name)) for name, x in arrays.items()}
     working = formats["start"]
     if working not in chip.vector.lerp_formats:
         raise invalid(f"start is {working}; lerp on {chip} takes {', '.join(map(str, chip.vector.lerp_formats))}")
@@ -137,7 +137,7 @@ def _working_format(arrays: dict[str, Operand], chip: Chip) -> Format:
 
 
 def _output_format(out: Operand | None, output: Format | None, working: Format, is_number: bool, chip: Chip) -> Format:
-    format = format_of(out, "out") if out else output or working
+    format = out.format("out") if out else output or working
     if out and output and format != output:
         raise invalid(f"out is {out.dtype}, but out_dtype is {output}")
     allowed = (*chip.vector.lerp_formats, FLOAT64) if is_number else (working,)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cubesim.engine.rows import Extent, RowProgram, Slot
 from cubesim.engine.vector_math import VectorUnit, vector_unit
 from cubesim.errors import as_integer, invalid
-from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import BFLOAT16, FLOAT32, Format
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
@@ -128,7 +128,7 @@ def _plan(
 
     program = RowProgram(vector_unit(chip), rows.length)
     slots = {
-        key: program.input(format_of(x, key), Extent.COLUMN if key in _PER_COLUMN else Extent.ELEMENT)
+        key: program.input(x.format(key), Extent.COLUMN if key in _PER_COLUMN else Extent.ELEMENT)
         for key, x in operands.items()
     }
     steps = _Steps(program, chip, total, eps, rows, own)

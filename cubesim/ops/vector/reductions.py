@@ -1,5 +1,6 @@
 """Sums and extremes along axes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -7,19 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubesim.engine.pairs import tree_of_rows
 from cubesim.engine.rows import RowProgram
 from cubesim.engine.sums import Operation
 from cubesim.engine.vector_math import VectorUnit, vector_unit
 from cubesim.errors import invalid
-from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.arrays import allocate, as_array
 from cubesim.formats.blocks import blocks, chunks, part
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
-from cubesim.formats.convert import widen
+from cubesim.formats.convert import convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.hardware.stock.vector import Order
+from cubesim.jit.elementwise import copy
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import Steps, narrowing
 from cubesim.ops.products import Factor, Product, matrix_products
@@ -45,6 +48,8 @@ from cubesim.ops.vector.rowwise import (
 )
 
 _LONGEST_PIECE = 1 << 20  # a longer row is reduced in pieces, and then their results are: a tree is the same either way
+_SHORT_ROW, _MANY_VALUES = 32, 1 << 14
+_ABSENT: dict[Any, float] = {np.add: 0.0, np.maximum: -np.inf, np.minimum: np.inf}
 _TREE = Claim(
     "sum order", "a tree of adjacent pairs", Evidence.DOCUMENTED, "recorded for 64 float32 values on the 910B"
 )
@@ -111,8 +116,25 @@ class _Reduction(NamedTuple):
     format: Format
 
     def run(self, rows: Rows, x: np.ndarray) -> np.ndarray:
-        if rows.length <= _LONGEST_PIECE:
-            return _kernel(self, rows, x.dtype).run(x)
+        if kernel := self.kernel(rows, x.dtype):
+            return kernel.run(x)
+        return self._in_pieces(rows, x) if rows.length > _LONGEST_PIECE else self._by_levels(rows, x)
+
+    def kernel(self, rows: Rows, dtype: np.dtype) -> RowKernel | None:
+        """None where another way is needed or faster."""
+        is_tree = self.order is Order.TREE or self.ufunc is not np.add
+        streams = len(rows.axes) == 1 and (rows.length < _SHORT_ROW or rows.axes[0] < len(rows.others))
+        by_levels = is_tree and streams and self.divisor is None and math.prod(rows.shape) > _MANY_VALUES
+        return None if by_levels or rows.length > _LONGEST_PIECE else _kernel(self, rows, dtype)
+
+    def _by_levels(self, rows: Rows, x: np.ndarray) -> np.ndarray:
+        out = allocate(rows.kept, self.format)
+        for chunk in chunks(rows.others, rows.axes[0], weight=rows.length):
+            totals = tree_of_rows(self.operation, self.unit, rows.last(x)[chunk], _ABSENT[self.ufunc])
+            copy(convert(totals, *self.steps, Conversion(self.format)), rows.last(out)[chunk])
+        return out
+
+    def _in_pieces(self, rows: Rows, x: np.ndarray) -> np.ndarray:
         flat = rows.last(x).reshape(-1, rows.length)
         plain = self._replace(divisor=None, steps=(), format=FLOAT32)
         pieces = [flat[:, piece] for piece in blocks(rows.length, _LONGEST_PIECE)]
@@ -124,7 +146,7 @@ class _Planned(NamedTuple):
     plan: Plan
     rows: Rows
     reduction: _Reduction
-    kernel: RowKernel | None  # unless the rows are long
+    kernel: RowKernel | None
 
     def run(self, x: np.ndarray) -> np.ndarray:
         return (self.kernel.run(x) if self.kernel else self.reduction.run(self.rows, x)).reshape(self.plan.shape)
@@ -135,7 +157,7 @@ class _Planned(NamedTuple):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         ufunc, divisor = self.reduction.ufunc, self.reduction.divisor
-        out = np.full(self.rows.kept, {np.add: 0, np.maximum: -np.inf, np.minimum: np.inf}[ufunc], np.float64)
+        out = np.full(self.rows.kept, _ABSENT[ufunc])
         with np.errstate(all="ignore"):
             for chunk in chunks(x.shape, limit=16 * REFERENCE_ELEMENTS):
                 totals = part(out, chunk)
@@ -228,14 +250,14 @@ def _plan(
     )
     divisor = rows.length if name == "mean" else None
     reduction = _Reduction(operation, ufunc, Order(order), vector_unit(chip, working), divisor, steps, format)
-    return _Planned(plan, rows, reduction, _kernel(reduction, rows, dtype) if rows.length <= _LONGEST_PIECE else None)
+    return _Planned(plan, rows, reduction, reduction.kernel(rows, dtype))
 
 
 @lru_cache(maxsize=512)
 def _kernel(reduction: _Reduction, rows: Rows, dtype: np.dtype) -> RowKernel:
     x, unit = Operand(rows.shape, dtype), reduction.unit
     program = RowProgram(replace(unit, conversion=Conversion(FLOAT32)), rows.length)
-    terms = program.copy(program.input(format_of(x, "x")), operand_steps(x, "x", unit.conversion.format))
+    terms = program.copy(program.input(x.format("x")), operand_steps(x, "x", unit.conversion.format))
     total = program.reduce(terms, reduction.order, operation=reduction.operation, unit=unit)
     if reduction.divisor is not None:
         total = program.divide(total, reduction.divisor)

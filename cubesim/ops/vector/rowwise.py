@@ -31,6 +31,7 @@ from cubesim.ops.vector.call import (
 )
 
 _GATHERED_ELEMENTS = 1 << 20  # of strided rows, copied at one time
+_SHARED = (Extent.COLUMN, Extent.ALL)
 _BLOCKS = (8, 16, 32, 64, 128, 256, 512, 1024)  # that kernels cut rows into
 
 
@@ -78,7 +79,7 @@ class Rows(NamedTuple):
 
 
 class RowKernel:
-    """A program on rows of one shape. Its inputs and results have that shape, or `rows.kept`, or are one row."""
+    """A program on rows of one shape. Its inputs and results have that shape, or `rows.kept`, or serve every row."""
 
     def __init__(self, rows: Rows, program: RowProgram) -> None:
         self.rows, self.program = rows, program
@@ -112,7 +113,7 @@ class RowKernel:
         outputs = [allocate(shape, format) for (shape, _), format in zip(self._results, formats, strict=True)]
         for count, parts, targets in self._chunks(list(inputs.values()), outputs, REFERENCE_ELEMENTS):
             matrices = {
-                name: widen(x).reshape(1 if slot.extent is Extent.COLUMN else count, -1)
+                name: widen(x).reshape(1 if slot.extent in _SHARED else count, -1)
                 for name, x, slot in zip(inputs, parts, self.program.inputs, strict=True)
             }
             with np.errstate(all="ignore"):
@@ -131,8 +132,7 @@ class RowKernel:
         for chunk in chunks(rows.others, weight=rows.length, limit=limit):
             index: Any = (*chunk, ...)
             parts = [
-                x if slot.extent is Extent.COLUMN else rows.last(x)[index]
-                for x, slot in zip(inputs, slots, strict=True)
+                x if slot.extent in _SHARED else rows.last(x)[index] for x, slot in zip(inputs, slots, strict=True)
             ]
             yield math.prod([each.stop - each.start for each in chunk]), parts, [rows.last(x)[index] for x in outputs]
 

@@ -9,7 +9,7 @@ import numpy as np
 from cubesim.engine.rows import RowProgram
 from cubesim.engine.vector_math import VectorUnit, vector_unit
 from cubesim.formats.arguments import as_axis
-from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import blocks
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast, widen
@@ -86,7 +86,7 @@ def _plan(
     plan = float32_plan(name, chip, operands, output, roundings=roundings, claims=claims, approximate=True)
 
     p = RowProgram(vector_unit(chip), rows.length)
-    x = p.input(format_of(operands["x"], "x"))
+    x = p.input(operands["x"].format("x"))
     shifted = p.sub(x, p.largest(p.copy(x)))
     powers = p.apply(VectorUnit.exp, shifted)
     summed = total(p, p.copy(powers))

@@ -71,6 +71,13 @@ def test_the_orders_of_a_sum(order, dtype):
         exact.assert_same(vector.reduce_sum(x, keepdims=True, order=order), rows.ORDERS[order](x))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((101, 300), 0), ((3, 37, 200), 1), ((4000, 7), 1), ((20000, 1), 1)])
+def test_large_sums_down_columns_and_of_short_rows_are_the_same_tree(shape, axis):
+    x = normal(*shape, dtype="fp16")
+    exact.assert_same(vector.reduce_sum(x, axis, out_dtype="fp32"), rows.tree(np.moveaxis(x, axis, -1))[..., 0])
+    exact.assert_same(vector.reduce_min(abs(x), axis), abs(x).min(axis))
+
+
 def test_only_a_missing_partner_turns_a_sum_of_negative_zeros_positive():
     signs = [np.signbit(vector.reduce_sum(np.full(n, -0.0, np.float32))) for n in (1, 2, 3, 64, 128, 192)]
     assert signs == [True, True, False, True, True, False]
@@ -169,8 +176,11 @@ def test_smoothing_by_groups_and_one_scale_for_a_tensor():
     assert scales.shape == (2, 3)
     exact.assert_same(codes[0, :2], dynamic_quant(x[0, :2], smooth=smooth[0])[0])
     exact.assert_same(scales[1], dynamic_quant(x[1], smooth=smooth[2])[1])
-    for whole, flat in zip(dynamic_quant(x, per_tensor=True), dynamic_quant(x.reshape(1, -1)), strict=True):
-        exact.assert_same(whole.reshape(flat.shape), flat)
+    for run in (dynamic_quant, dynamic_quant.reference):
+        for symmetric in (True, False):
+            whole = run(x, smooth=smooth[0], symmetric=symmetric, per_tensor=True)
+            flat = run(x.reshape(1, -1), smooth=np.tile(smooth[0], 6), symmetric=symmetric)
+            assert [each.tobytes() for each in whole] == [each.tobytes() for each in flat]
 
 
 def test_quantize_takes_its_scales_along_an_axis():

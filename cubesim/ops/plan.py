@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeAlias
 
-from cubesim.engine.arithmetic import REFERENCE, Recipe
 from cubesim.formats.arrays import tensors_in_tensors_out
 from cubesim.formats.catalog import Format
 from cubesim.formats.rounding import Conversion
@@ -77,11 +76,6 @@ class Call(NamedTuple):
     # The operator and its arguments by name, if this call is only another way into that one.
     delegate: "tuple[Operator[...], Arguments] | None" = None
     tape: "Tape | None" = None  # the steps of a composition
-
-    @classmethod
-    def of_recipe(cls, plan: Plan, recipe: Recipe, compute: Callable[[Recipe], Any]) -> "Call":
-        """The call of a product that `compute` runs under any recipe."""
-        return cls(plan, lambda: compute(recipe), lambda: compute(REFERENCE), lambda: compute(recipe.raw))
 
 
 class Operator(Generic[P]):

@@ -10,7 +10,7 @@ from cubesim.errors import invalid
 from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.attention.backward import attention_backward
 from cubesim.ops.attention.flash import attention
-from cubesim.testing.strategies import _CHIPS, _FLOATS, Problem, _one_of, _within, arrays, extents
+from cubesim.testing.drawing import CHIPS, FLOATS, Problem, arrays, extents, one_of, within
 
 _SHAPES = {
     "BNSD": lambda lengths, heads, size: (len(lengths), heads, max(lengths), size),
@@ -25,8 +25,8 @@ _FEATURES = ("causal", "window", "mask", "bias", "lengths")
 def attention_problems(
     draw: st.DrawFn,
     *,
-    dtypes: Any = _FLOATS,
-    chips: ChipLike | Sequence[ChipLike] = _CHIPS,
+    dtypes: Any = FLOATS,
+    chips: ChipLike | Sequence[ChipLike] = CHIPS,
     kernels: str | Sequence[str] = "flash",
     layouts: str | Sequence[str] = tuple(_SHAPES),
     features: Sequence[str] = _FEATURES,
@@ -41,19 +41,19 @@ def attention_problems(
     keywords go to `arrays`; by default the values are finite and moderate, since a softmax magnifies its scores' error.
     """
     values = {"kinds": ("ones", "normal", "positive"), "boundaries": False, **values}
-    dtype, layout = draw(_one_of(dtypes, "dtypes")), draw(_one_of(layouts, "layouts"))
+    dtype, layout = draw(one_of(dtypes, "dtypes")), draw(one_of(layouts, "layouts"))
     if unknown := ({layout} - set(_SHAPES)) | (set(features) - set(_FEATURES)):
         raise invalid(f"layouts are {', '.join(_SHAPES)}, and features {', '.join(_FEATURES)}; got {unknown.pop()!r}")
     chosen = [feature for feature in features if draw(st.integers(0, 2)) == 2]
     batch, key_heads, group = (draw(st.integers(1, most)) for most in (2, 2, 3))
     heads, size = key_heads * group, draw(st.sampled_from([16, 8, 64, 80, 128]))
-    queries, keys = _within(max_products, [draw(extents(max_extent)) for _ in "qk"], batch * heads * size)
+    queries, keys = within(max_products, [draw(extents(max_extent)) for _ in "qk"], batch * heads * size)
     q_lengths, kv_lengths = (
         [most, *(draw(st.integers(1, most)) if "lengths" in chosen else most for _ in range(batch - 1))]
         for most in (queries, keys)
     )
 
-    options = {"chip": draw(_one_of(chips, "chips")), "kernel": draw(_one_of(kernels, "kernels")), "layout": layout}
+    options = {"chip": draw(one_of(chips, "chips")), "kernel": draw(one_of(kernels, "kernels")), "layout": layout}
     if layout == "BSH":
         options["heads"] = heads
     if "lengths" in chosen or layout == "TND":

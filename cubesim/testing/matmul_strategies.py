@@ -15,7 +15,8 @@ from cubesim.ops.matmul.addmm import addbmm, addmm, baddbmm
 from cubesim.ops.matmul.dense import linear
 from cubesim.ops.matmul.grouped import grouped_matmul
 from cubesim.ops.quant.matmul import quant_matmul
-from cubesim.testing.strategies import Problem, _one_of, _within, arrays, extents, matmul_problems
+from cubesim.testing.cube_strategies import matmul_problems
+from cubesim.testing.drawing import Problem, arrays, extents, one_of, within
 
 _SCHEMES = {
     "w8a8": ("int8", "int8"),
@@ -24,11 +25,11 @@ _SCHEMES = {
     "w4a16": (None, "int4"),
 }
 _HALVES = ("float16", "bfloat16")
-_FLOATS = (*_HALVES, "float32")
+FLOATS = (*_HALVES, "float32")
 
 
 @st.composite
-def linear_problems(draw: st.DrawFn, *, dtypes: Any = _FLOATS, **options: Any) -> Problem:
+def linear_problems(draw: st.DrawFn, *, dtypes: Any = FLOATS, **options: Any) -> Problem:
     """`linear(x, w[, bias])`, where `x` has one to three axes. The parameters are those of `matmul_problems`."""
     problem = draw(matmul_problems(dtypes=dtypes, batched=False, **options))
     x, w, *bias = problem.args
@@ -37,7 +38,7 @@ def linear_problems(draw: st.DrawFn, *, dtypes: Any = _FLOATS, **options: Any) -
 
 
 @st.composite
-def addmm_problems(draw: st.DrawFn, *, dtypes: Any = _FLOATS, **options: Any) -> Problem:
+def addmm_problems(draw: st.DrawFn, *, dtypes: Any = FLOATS, **options: Any) -> Problem:
     """`addmm`, `baddbmm` or `addbmm(c, a, b)`. The parameters are those of `matmul_problems`."""
     problem = draw(matmul_problems(dtypes=dtypes, batched=False, bias=True, **options))
     (a, b, row), op = problem.args, draw(st.sampled_from([addmm, baddbmm, addbmm]))
@@ -64,12 +65,12 @@ def quant_problems(
     Scales are per token, per channel or per group. Half the shapes are aligned as the stock kernels for few rows need.
     Other keywords go to `arrays`.
     """
-    scheme = draw(_one_of(schemes, "schemes"))
+    scheme = draw(one_of(schemes, "schemes"))
     if scheme not in _SCHEMES:
         raise invalid(f"schemes must be among {', '.join(_SCHEMES)}, got {scheme!r}")
     half = get_format(draw(st.sampled_from(_HALVES)))
     a_format, b_format = get_format(_SCHEMES[scheme][0] or half), get_format(_SCHEMES[scheme][1])
-    m, n, k = _within(max_products, [draw(extents(max_extent)) for _ in "mnk"])
+    m, n, k = within(max_products, [draw(extents(max_extent)) for _ in "mnk"])
     if min(n, k) >= 64 and draw(st.booleans()):
         m, n, k = 1 + m % 8, n // 64 * 64, k // 64 * 64
     a, b = draw(arrays(a_format, (m, k), **values)), draw(arrays(b_format, (k, n), **values))
@@ -78,7 +79,7 @@ def quant_problems(
     def numbers(shape: tuple[int, ...], size: float, format: Format = FLOAT32) -> np.ndarray:
         return cast(random.uniform(size / 2, size, shape), format)
 
-    options = {"kernel": draw(_one_of(kernels, "kernels")), "chip": draw(_one_of(chips, "chips"))}
+    options = {"kernel": draw(one_of(kernels, "kernels")), "chip": draw(one_of(chips, "chips"))}
     shape: tuple[int, ...] = (n,)
     if b_format == INT4 and k > 64 and draw(st.booleans()):
         options["group_size"], shape = 64, (ceil_div(k, 64), n)

@@ -12,7 +12,7 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.plan import Operator
 from cubesim.ops.vector.dynamic_quant import dynamic_quant
 from cubesim.ops.vector.quantize import quantize
-from cubesim.testing.strategies import Problem, _one_of, arrays, extents
+from cubesim.testing.drawing import Problem, arrays, extents, one_of
 
 _OPERATORS = {name: getattr(vector, name) for name in vector.__all__}
 _OPERATORS |= {"dynamic_quant": dynamic_quant, "quantize": quantize}
@@ -42,11 +42,11 @@ def vector_problems(
     By default they are the norms, softmax, swiglu, rotary and dynamic_quant. Lengths straddle the 64-value register and
     powers of two. Other keywords (`kinds`, `boundaries`, `specials`) go to `arrays`.
     """
-    chosen = draw(_one_of(ops, "ops"))
+    chosen = draw(one_of(ops, "ops"))
     op = _OPERATORS.get(getattr(chosen, "__name__", chosen))
     if op is None:
         raise invalid(f"ops must be among {', '.join(_OPERATORS)}, got {chosen!r}")
-    dtype, chip = draw(_one_of(dtypes, "dtypes")), draw(_one_of(chips, "chips"))
+    dtype, chip = draw(one_of(dtypes, "dtypes")), draw(one_of(chips, "chips"))
     rows, length = draw(extents(max_rows)), draw(extents(max_length, tile=64))
     if op in (vector.swiglu, vector.rotary):
         length = max(2, length - length % 2)

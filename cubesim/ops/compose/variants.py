@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from cubesim.errors import CubeSimError
 from cubesim.ops.compose.replay import ChangedReplay
 from cubesim.ops.compose.tape import Entry, Line, Tape
 from cubesim.ops.invocation import Invocation
@@ -44,9 +43,10 @@ def steps(tape: Tape) -> Iterator[Step]:
 
 
 def routes(tape: Tape, plan: Plan, arguments: Arguments) -> Iterator[Route]:
-    """Each route is taken by all the steps that have it."""
-    names = dict.fromkeys(name for step in steps(tape) for name in _routes(step.first))
-    return (Route(name, run=partial(_take_route, tape, name)) for name in names)
+    """Each route is taken by all the steps that have it. Conventions come first."""
+    found = {route.name: route.convention for step in steps(tape) for route in step.first.routes()}
+    for name in sorted(found, key=lambda name: not found[name]):
+        yield Route(name, run=partial(_take_route, tape, name), convention=found[name])
 
 
 def _rerun(tape: Tape, first: Entry, change: Callable[[Invocation], Any]) -> Any:
@@ -58,15 +58,9 @@ def _rerun(tape: Tape, first: Entry, change: Callable[[Invocation], Any]) -> Any
 
 def _take_route(tape: Tape, name: str) -> Any:
     def result(entry: Entry, call: Invocation) -> Any:
-        if route := _routes(call).get(name):
+        if route := next((route for route in call.routes() if route.name == name), None):
             with suppress(CubeSimError):  # the route does not exist for this call's shapes
-                return route.run() if route.run else call.changed(**route.changes).run()
+                return call.result_of(route)
         return call.run()
 
     return ChangedReplay(tape, result).run()
-
-
-def _routes(call: Invocation) -> dict[str, Route]:
-    parameters = call.operator.__signature__.parameters
-    arguments = {name: call.arguments.get(name, each.default) for name, each in parameters.items()}
-    return {route.name: route for route in call.call.routes(call.plan, arguments)}

@@ -9,6 +9,7 @@ if find_spec("torch") is None:
 
 from cubesim.torch.report import Row, Skipped, TraceReport
 from cubesim.torch.simulation import NotSimulatedWarning, simulate
+from cubesim.torch.spread import Shift, Spread, spread
 from cubesim.torch.trace import Trace
 
-__all__ = ["NotSimulatedWarning", "Row", "Skipped", "Trace", "TraceReport", "simulate"]
+__all__ = ["NotSimulatedWarning", "Row", "Shift", "Skipped", "Spread", "Trace", "TraceReport", "simulate", "spread"]

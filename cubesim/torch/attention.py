@@ -1,6 +1,6 @@
-"""scaled_dot_product_attention as two products that the simulation can see.
+"""scaled_dot_product_attention, routed as torch_npu routes it (op-plugin, ScaledDotProductAttentionKernelNpuOpApi.cpp).
 
-torch's own unfused version widens 16-bit operands to float32, which would hide the rounding of the probabilities.
+FlashAttentionScore is a torch operator of its own here, so that the table, autograd and the float64 run can meet it.
 """
 
 import math
@@ -10,11 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_HALVES = (torch.float16, torch.bfloat16)
-_MOST_SCORES = 1 << 24  # held at once, unless autograd keeps them all anyway
+from cubesim.ops.attention.backward import attention_backward
+from cubesim.ops.attention.flash import attention
+from cubesim.torch.settings import Settings
+from cubesim.torch.table import Lowering, entry, one_call
+from cubesim.torch.tensors import FLOATS
+
+MAX_HEAD_SIZE, MAX_HEADS = 512, 2048
+
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? hidden, bool causal, float scale"
+_library = torch.library.Library("cubesim", "FRAGMENT")
+_library.define(f"attention({_ARGUMENTS}) -> Tensor")
+_library.define(f"attention_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+_aten, _own = torch.ops.aten, torch.ops.cubesim
 
 
-def attention(
+def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -24,55 +35,103 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    max_head_size: int = MAX_HEAD_SIZE,
 ) -> Tensor:
-    """Both products take the operands' dtype. The scores and the softmax between them stay in float32."""
-    if torch.is_autocast_enabled("cpu") and query.dtype != torch.float64:
-        query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
+    """Runs above autograd and below autocast, on tensors of any device."""
+    if not query.dtype == key.dtype == value.dtype:
+        raise RuntimeError(f"query, key and value must have one dtype, got {query.dtype}, {key.dtype}, {value.dtype}")
     if attn_mask is not None and attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
         raise RuntimeError(f"attn_mask must be boolean or floating point, got {attn_mask.dtype}")
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-    q, k, v = (x.expand(*batch, -1, -1).reshape(batch.numel(), *x.shape[-2:]) for x in (query, key, value))
-    queries, keys = q.shape[1], k.shape[1]
-    factor = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
-    mask = None if attn_mask is None else attn_mask.expand(*batch, queries, keys)
-
-    def attend(rows: slice) -> Tensor:
-        part = q[:, rows]
-        scores = _WideProduct.apply(part, k.mT) if q.dtype in _HALVES else torch.bmm(part, k.mT)
-        scores = (scores * factor).view(*batch, part.shape[1], keys)
-        if is_causal:
-            scores = scores.masked_fill(torch.arange(keys) > torch.arange(queries)[rows, None], -math.inf)
-        if mask is not None and mask.dtype == torch.bool:
-            scores = torch.where(mask[..., rows, :], scores, -math.inf)
-        elif mask is not None:
-            scores = scores + mask[..., rows, :]
-        weights = functional.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p).to(q.dtype)
-        return torch.bmm(weights.reshape(len(q), part.shape[1], keys), v)
-
-    trains = dropout_p or (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
-    step = max(1, queries if trains else _MOST_SCORES // max(len(q) * keys, 1))
-    with torch.autocast("cpu", enabled=False):
-        parts = [attend(slice(start, start + step)) for start in range(0, queries or 1, step)]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).view(*batch, queries, v.shape[-1])
+    if attn_mask is not None and is_causal:
+        raise RuntimeError("attn_mask must not be given when is_causal is True")
+    if not takes_fused_kernel(query, key, value, attn_mask, max_head_size):
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = _as_bias(~attn_mask, query.dtype)
+        return _aten._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
+    hidden = None if attn_mask is None else ~attn_mask
+    factor = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if dropout_p:
+        weights = functional.dropout(_probabilities(query.float(), key.float(), hidden, is_causal, factor), dropout_p)
+        return weights.to(value.dtype) @ _for_each_head(value, query)
+    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return _FusedAttention.apply(query, key, value, hidden, is_causal, factor)
+    return _own.attention.default(query, key, value, hidden, is_causal, factor)
 
 
-class _WideProduct(torch.autograd.Function):
-    """`bmm` of 16-bit operands with a float32 result, for which torch has no derivative."""
+def takes_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, max_head_size: int) -> bool:
+    """The rest, and so any float mask, goes to torch's own version, which widens 16-bit operands to float32."""
+    if not q.ndim == k.ndim == v.ndim == 4 or q.dtype not in FLOATS or (mask is not None and mask.dtype != torch.bool):
+        return False
+    (batch, heads, _, size), k_shape = q.shape, k.shape
+    if not q.numel() or not v.numel() or k_shape[0] != batch or k_shape[:3] != v.shape[:3] or k_shape[3] != size:
+        return False
+    fits = size <= max_head_size and (q.dtype != torch.float32 or size % 4 == 0)
+    return fits and heads <= MAX_HEADS and heads % k_shape[1] == 0
 
+
+class _FusedAttention(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor) -> Tensor:
-        return torch.bmm(a, b, torch.float32)
+    def forward(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, causal: bool, scale: float) -> Tensor:
+        return _own.attention.default(q, k, v, hidden, causal, scale)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        ctx.options = inputs[4:]
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
-        a, b = ctx.saved_tensors
-        grad = grads[0].to(a.dtype)
-        return torch.bmm(grad, b.mT), torch.bmm(a.mT, grad)
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return *_own.attention_backward.default(grads[0], *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+@entry("cubesim::attention", on_cube=True)
+def _forward(settings: Settings, *arguments: Any) -> Lowering:
+    *tensors, hidden, causal, scale = arguments
+    return one_call(attention, *tensors, mask=hidden, causal=causal, scale=scale, kernel="flash", chip=settings.chip)
+
+
+@entry("cubesim::attention_backward", on_cube=True)
+def _backward(settings: Settings, *arguments: Any) -> Lowering:
+    (call,) = _forward(settings, *arguments).calls
+    return Lowering((call._replace(operator=attention_backward),))
+
+
+def _as_bias(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    return hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill(hidden, -math.inf)
+
+
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def _probabilities(q: Tensor, k: Tensor, hidden: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = q @ _for_each_head(k, q).mT * scale
+    if causal:
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+    return _aten._safe_softmax(scores if hidden is None else scores.masked_fill(hidden, -math.inf), -1)
+
+
+# Torch's own kernels, for the float64 run and for a backward pass that starts after the block has ended.
+
+
+@torch.library.impl(_library, "attention", "CPU")
+def _forward_in_torch(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, causal: bool, scale: float) -> Tensor:
+    mask = None if hidden is None else (~hidden).expand(*q.shape[:3], k.shape[2])
+    return functional.scaled_dot_product_attention(q, k, v, mask, 0, causal, scale=scale, enable_gqa=True).contiguous()
+
+
+@torch.library.impl(_library, "attention_backward", "CPU")
+def _backward_in_torch(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    *tensors, hidden, causal, scale = arguments
+    dtype = grad.dtype
+    grad, q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (grad, *tensors))
+    p = _probabilities(q, k, hidden, causal, scale)
+    dp = grad @ _for_each_head(v, q).mT
+    ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
+    dk, dv = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (ds.mT @ q, p.mT @ grad))
+    return tuple(x.to(dtype) for x in (ds @ _for_each_head(k, q), dk, dv))

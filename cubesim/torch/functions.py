@@ -1,21 +1,26 @@
-"""Above autograd, where layers are still whole: keep torch's CPU shortcuts from hiding or splitting their products.
+"""Above autograd, where layers are still whole: linear layers, attention, autocast, and shortcuts for speed.
 
 While any function mode is active, torch also leaves the fused paths of MultiheadAttention and TransformerEncoder.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._C import _len_torch_dispatch_stack, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.autograd import forward_ad
 from torch.nn import Parameter, functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from cubesim.torch.attention import attention
+from cubesim.torch.attention import scaled_dot_product_attention
+from cubesim.torch.autocast import cast_floats, following_the_npu
 from cubesim.torch.dispatch import Dispatcher
-from cubesim.torch.operators import is_dense
+from cubesim.torch.routes import is_exact
+from cubesim.torch.tensors import FLOATS, is_dense
 
 # Python functions that run layers: a backward pass does so when it recomputes a checkpoint.
 _RUN_LAYERS = {functional.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -25,67 +30,143 @@ _LINEARS = {functional.linear, _aten.linear.default}
 _ATTENTIONS = {functional.scaled_dot_product_attention, _aten.scaled_dot_product_attention.default}
 _MATMULS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__, _aten.matmul.default, _aten.mm.default}
 _ADDMMS = {torch.addmm, Tensor.addmm, _aten.addmm.default}
+_LAYERS = _RUN_LAYERS | _LINEARS | _ATTENTIONS | _MATMULS | _ADDMMS | {torch.lstm}
+
+# Most calls of a decoding step are these, which the dispatcher would only hand back to torch.
+_MOVES = (
+    "view reshape transpose permute unsqueeze squeeze expand contiguous chunk split __getitem__ to float type_as neg"
+)
+_SHORTCUTS: dict[Any, str] = {
+    **{getattr(Tensor, name): "" for name in _MOVES.split()},
+    **{getattr(Tensor, name): name for name in ("add", "sub", "mul", "pow")},
+    torch.cat: "",
+}
+_PLAIN = (Tensor, Parameter)
 
 
 class Layers(TorchFunctionMode):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
-        self._dispatcher = dispatcher
+        self._dispatcher, self._trace = dispatcher, dispatcher.trace
+        self._takes_shortcuts = not dispatcher.sees_every_operator()
+        self._quantises = self._trace.settings.quantisation is not None
         self._weights: WeakSet[UntypedStorage] = WeakSet()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (func in _LINEARS or func in _ATTENTIONS) and any(each is not Tensor for each in types):
-            return NotImplemented  # a subclass, such as a lazy mask or a quantised weight, knows what it stands for
-        if func in _LINEARS:
-            return self._linear(*args, **kwargs)
-        if func in _ATTENTIONS and all(map(is_dense, args[:3])):
-            with self._role("attention"):
-                return attention(*args, **kwargs)
+        if func in _LAYERS:
+            return self._layer(func, types, args, kwargs)
+        if self._quantises and args and type(args[0]) is Parameter and is_dense(args[0]):
+            self._weights.add(args[0].untyped_storage())  # to know its views: under inference_mode they have no base
+        if torch.is_autocast_enabled("cpu"):
+            return _call(func, args, kwargs)
+        name = _SHORTCUTS.get(func)
+        if name is None or not self._can_skip_dispatcher() or "out" in kwargs:
+            return func(*args, **kwargs)
+        if name and (kwargs or not is_exact(name, args, kwargs)):
+            return func(*args, **kwargs)
+        mode = _pop_torch_dispatch_stack(None)
+        try:
+            result = func(*args, **kwargs)
+            if name and result.is_floating_point():
+                self._trace.exact += 1
+            return result
+        finally:
+            _push_on_torch_dispatch_stack(mode)
+
+    def _can_skip_dispatcher(self) -> bool:
+        """Another mode must see every operator, and `torch.compile` would compile whatever runs outside ours."""
+        return self._takes_shortcuts and _len_torch_dispatch_stack() == 1 and not get_eval_frame_callback()
+
+    def _layer(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _LINEARS or func in _ATTENTIONS:
+            if any(each is not Tensor for each in types):
+                return NotImplemented  # a subclass, such as a lazy mask or a quantised weight, knows what it stands for
+            return self._linear(*args, **kwargs) if func in _LINEARS else self._attention(func, args, kwargs)
         if func is torch.lstm:
             with _without_onednn():
-                return func(*args, **kwargs)
+                return _call(func, args, kwargs)
         if func in _RUN_LAYERS:
             with self:
                 return redispatch_function(func, types, args, kwargs)
-        if args and type(args[0]) is Parameter and is_dense(args[0]):
-            self._weights.add(args[0].untyped_storage())  # to know its views: under inference_mode they have no base
         # Linear layers that are written out, such as GPT-2's.
         if func in _MATMULS and len(args) == 2 and not kwargs and self._is_weight(args[1]):
-            with self._role(self._linear_role()):
-                return func(*args) if args[0].dim() != 1 else func(args[0][None], args[1])[0]
+            return self._linear(args[0], args[1].T) if self._quantises else self._as("linear", _call, func, args, {})
         if func in _ADDMMS and len(args) == 3 and not kwargs and self._is_weight(args[2]) and args[0].dim() == 1:
             return self._linear(args[1], args[2].T, args[0]) if args[1].dim() == 2 else func(*args)
-        return func(*args, **kwargs)
+        return _call(func, args, kwargs)
+
+    def _attention(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        if not all(map(is_dense, args[:3])):
+            return _call(func, args, kwargs)
+        if not torch.is_autocast_enabled("cpu"):
+            return self._as("attention", scaled_dot_product_attention, *args, **kwargs)
+        args, kwargs = cast_floats(torch.get_autocast_dtype("cpu"), "cpu", (args, kwargs))
+        with torch.autocast("cpu", enabled=False):
+            return self._attention(func, args, kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not input.dim() or weight.dim() != 2:
-            return functional.linear(input, weight, bias)
+        if not input.ndim or weight.ndim != 2:
+            return _call(functional.linear, (input, weight, bias), {})
+        if torch.is_autocast_enabled("cpu"):
+            dtype = torch.get_autocast_dtype("cpu")
+            input, bias = cast_floats(dtype, "cpu", (input, bias))
+            with torch.autocast("cpu", enabled=False):
+                return self._linear(input, self._cast_weight(weight, dtype), bias)
+        role = self._trace.linear_role()
+        if self._can_skip_dispatcher() and _is_one_product(input, weight, bias):
+            mode = _pop_torch_dispatch_stack(None)
+            try:
+                return self._as(role, self._dispatcher.run_linear, input, weight, bias)
+            finally:
+                _push_on_torch_dispatch_stack(mode)
         if bias is not None and bias.shape != weight.shape[:1]:
             product = self._linear(input, weight)
             return product + bias.to(product.dtype).expand_as(product)
-        with self._role(self._linear_role()):
-            if input.dim() == 2 or not is_dense(input):
-                return functional.linear(input, weight, bias)
-            # For a strided input, torch would round the product first and then add the bias.
-            rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-            return functional.linear(rows, weight, bias).view(*input.shape[:-1], len(weight))
+        # For a strided input, torch rounds the product and then adds the bias, on the NPU too.
+        strided = role == "linear" and bias is not None and not input.is_contiguous()
+        if strided or input.ndim == 2 or not is_dense(input):
+            return self._as(role, functional.linear, input, weight, bias)
+        rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
+        return self._as(role, functional.linear, rows, weight, bias).view(*input.shape[:-1], len(weight))
+
+    def _cast_weight(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._is_weight(weight) and weight.dtype != dtype and not _is_watched(weight):
+            return self._dispatcher.weights.get(weight, dtype, lambda: cast_floats(dtype, "cpu", weight))
+        return cast_floats(dtype, "cpu", weight)
 
     def _is_weight(self, x: Any) -> bool:
         if not isinstance(x, Tensor) or x.dim() != 2 or not is_dense(x):
             return False
         return isinstance(x, Parameter) or (torch._C._has_storage(x) and x.untyped_storage() in self._weights)
 
-    def _linear_role(self) -> str:
-        return "mx linear" if self._dispatcher.trace.quantises_here() else "linear"
-
-    @contextmanager
-    def _role(self, role: str) -> Iterator[None]:
+    def _as(self, role: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer, self._dispatcher.role = self._dispatcher.role, role
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
             self._dispatcher.role = outer
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not torch.is_autocast_enabled("cpu"):
+        return func(*args, **kwargs)
+    with following_the_npu():
+        return func(*args, **kwargs)
+
+
+def _is_one_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    for x in (input, weight) if bias is None else (input, weight, bias):
+        if _is_watched(x) or x.dtype != input.dtype or not is_dense(x) or not x.is_contiguous():
+            return False
+    return input.dtype in FLOATS and (bias is None or bias.shape == weight.shape[:1])
+
+
+def _is_watched(x: Tensor) -> bool:
+    """Whether autograd, a transform or a subclass has to see what is done with it."""
+    if type(x) not in _PLAIN or (x.requires_grad and torch.is_grad_enabled()):
+        return True
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()
 
 
 @contextmanager

@@ -1,22 +1,41 @@
-"""A model's errors by module, as a table and a plot."""
+"""A model's errors by module, as a table."""
 
 import math
 import os
 import re
-import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 from cubesim.errors import as_integer, invalid
 from cubesim.hardware.evidence import Claim
-from cubesim.report.display import Heading, Printable, Section, Table, counted
-from cubesim.report.plots import check_plot_path, new_figure, save_figure
+from cubesim.report.display import Heading, Printable, Section, Table, counted, number, percent
+from cubesim.report.plots import check_plot_path, save_figure
+from cubesim.torch.plots import draw
 from cubesim.torch.settings import Settings
 
-_LOCAL, _ACCUMULATED, _OVERFLOW = "#3b7ea1", "#d1603d", "#b00020"
-_NAMED_IN_PLOT = 12
-_LONGEST_LABEL = 44
+_NUMBERED = re.compile(r"(?<![^._])\d+(?![^.])")  # as in "layers.7.mlp" and "block_7"
+
+
+class ComputedBy(StrEnum):
+    CHIP = "chip"  # a cubesim operator
+    EXACT = "exact"  # torch, where one IEEE add or multiply leaves no choice
+    CAST = "cast"  # torch, likewise
+    TORCH = "torch"  # torch, with bits that a device need not give
+
+
+class Counts(NamedTuple):
+    """Calls of float operators, apart from casts and those that only move values."""
+
+    simulated: int
+    exact: int
+    in_torch: int
+
+    def __str__(self) -> str:
+        in_torch = f"{self.in_torch:,} by torch ({percent(self.in_torch, sum(self))})"
+        return f"{counted(self.simulated, 'operation')} simulated, {self.exact:,} exact on any CPU, {in_torch}"
 
 
 @dataclass(frozen=True)
@@ -26,6 +45,7 @@ class Row:
     module: str
     operation: str
     backward: bool
+    computed_by: ComputedBy
     calls: int = 1
     local: float | None = None  # against float64 on the operands that the operation had
     accumulated: float | None = None  # against the whole program in float64
@@ -36,12 +56,9 @@ class Row:
     def label(self) -> str:
         return f"{self.operation} grad" if self.backward else self.operation
 
-    def joined(self, other: "Row") -> "Row":
-        merges: dict[str, Callable[..., Any]] = {"local": max, "accumulated": max, "overflows": sum, "underflows": sum}
-        if self.local is None:
-            merges = {}
-        merged = {name: merge([getattr(self, name), getattr(other, name)]) for name, merge in merges.items()}
-        return replace(self, calls=self.calls + other.calls, **merged)
+    @property
+    def place(self) -> str:
+        return f"{self.module} ({self.label})"
 
 
 @dataclass(frozen=True)
@@ -69,11 +86,14 @@ class TraceReport(Printable):
     settings: Settings
     in_order: tuple[Row, ...]  # as they first ran
     not_simulated: tuple[Skipped, ...]
+    counts: Counts
+    first_overflow: Row | None
     claims: tuple[Claim, ...]
     restarts: tuple[str, ...]
     sort: str
     top: int | None
-    name_width: int | None = 30  # longer module names are broken at their dots
+    group: bool
+    name_width: int | None = 26  # longer module names are broken at their dots
 
     def __post_init__(self) -> None:
         if not isinstance(self.sort, str) or self.sort not in _ORDERS:
@@ -90,12 +110,19 @@ class TraceReport(Printable):
     def overflows(self) -> int:
         return sum(row.overflows or 0 for row in self.in_order)
 
+    @property
+    def in_torch(self) -> Counter[str]:
+        """The calls of each operation that torch computed with bits of its own, apart from `not_simulated`."""
+        calls: Counter[str] = Counter()
+        for row in self.in_order:
+            if row.computed_by is ComputedBy.TORCH:
+                calls[row.label] += row.calls
+        return calls
+
     def to_dict(self) -> dict[str, Any]:
-        settings = self.settings
-        return {
-            "chip": settings.chip.name,
-            "cube_math_type": {"conv": int(settings.conv), "matmul": int(settings.matmul)},
-            "mx": settings.mx and {"activations": settings.mx.activations.name, "weights": settings.mx.weights.name},
+        return self.settings.to_dict() | {
+            "counts": self.counts._asdict(),
+            "first_overflow": self.first_overflow and asdict(self.first_overflow),
             "rows": [asdict(row) for row in self.rows],
             "not_simulated": [asdict(each) for each in self.not_simulated],
             "restarts": list(self.restarts),
@@ -103,44 +130,68 @@ class TraceReport(Printable):
         }
 
     def sections(self) -> Iterator[Section]:
-        yield Heading(self._title())
-        yield f"{str(self.settings)[0].upper()}{str(self.settings)[1:]}."
+        yield Heading(f"{self.settings.chip}: {self.counts}")
         yield from self._findings()
-        shown = self.rows[: self.top]
-        if shown and self._measured:
-            cells = [(self._fitted(row.module), row.label, row.local, row.accumulated, row.overflows) for row in shown]
-            yield Table(("module", "operation", "local", "accumulated", "overflows"), cells, "ll")
-        elif shown:
-            yield Table(
-                ("module", "operation", "calls"),
-                [(self._fitted(row.module), row.label, row.calls) for row in shown],
-                "ll",
-            )
-        if more := len(self.in_order) - len(shown):
+        groups = self._groups()
+        if shown := groups[: self.top]:
+            yield self._table(shown)
+        if any(len(rows) > 1 for rows in shown):
+            yield "xN: the first of N such rows in repeated layers; report(group=False) shows each."
+        if more := len(groups) - len(shown):
             yield f"{counted(more, 'more row')}; report(top=None) shows all."
         if self.restarts:
             yield f"float64 could not follow {', '.join(self.restarts)}: accumulated error starts from 0 there."
-        if self.not_simulated:
-            yield Heading("Not simulated", good=False)
+        if self.counts.in_torch:
+            yield Heading("Not simulated", good=False if self.not_simulated else None)
             yield from (f"- {each}" for each in self.not_simulated)
-        if self.claims:
-            yield Heading("This rests on")
-            yield from (f"- {each.subject}: {each.value} ({each.evidence})" for each in self.claims)
+        if in_torch := self.in_torch:
+            yield f"- in torch's own arithmetic: {', '.join(f'{name} {n:,}' for name, n in in_torch.most_common())}"
+        yield Heading("This rests on")
+        yield f"- {self.settings}"
+        yield from (f"- {each.subject}: {each.value} ({each.evidence})" for each in self.claims)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib figure of both errors along the model, beside the worst rows. It is saved if there is a path."""
         check_plot_path(path)
-        if not self._measured:
+        if not (rows := self._measured):
             raise invalid("there are no errors to plot: the trace was off, or nothing was simulated")
-        figure = new_figure(11, 4.4)
-        left, right = figure.subplots(1, 2, width_ratios=(2, 1))
-        _draw_along_model(left, self.in_order)
-        _draw_worst(right, sorted(self.in_order, key=_ORDERS["local"])[:_NAMED_IN_PLOT])
-        figure.suptitle(textwrap.fill(f"{self.settings.chip}: {self.settings}", 110), parse_math=False)
-        return save_figure(figure, path)
+        title = f"{self.settings.chip}: {self.settings}"
+        return save_figure(draw(title, rows, sorted(rows, key=_ORDERS["local"])), path)
 
     def _repr_html_(self) -> str:
         return Printable._repr_html_(replace(self, name_width=None))
+
+    @property
+    def _measured(self) -> list[Row]:
+        return [row for row in self.in_order if row.local is not None]
+
+    def _findings(self) -> Iterator[str]:
+        rows = self._measured
+        if self.first_overflow:
+            yield f"The first overflow is in {self.first_overflow.place}."
+        elif infinite := next((row for row in rows if row.accumulated == math.inf), None):
+            yield f"The accumulated error is first infinite in {infinite.place}."
+        elif rows:
+            worst = min(rows, key=_ORDERS["local"])
+            underflows = f", with {counted(worst.underflows, 'underflow')}" if worst.underflows else ""
+            yield f"Nothing overflows. The largest local error is {number(worst.local)}, in {worst.place}{underflows}."
+        elif self.in_order:
+            yield "Errors and overflows were not measured, since trace=False."
+
+    def _groups(self) -> list[list[Row]]:
+        groups: dict[tuple[str, str], list[Row]] = {}
+        for row in self.rows:
+            module = _NUMBERED.sub("*", row.module) if self.group else row.module
+            groups.setdefault((module, row.label), []).append(row)
+        return list(groups.values())
+
+    def _table(self, groups: list[list[Row]]) -> Table:
+        columns = ("local", "accumulated", "overflows") if self._measured else ("calls",)
+        cells = []
+        for first, *others in groups:
+            label = f"{first.label} x{len(others) + 1}" if others else first.label
+            cells.append((self._fitted(first.module), label, *(getattr(first, name) for name in columns)))
+        return Table(("module", "operation", *columns), cells, "ll")
 
     def _fitted(self, name: str) -> str:
         lines = [""]
@@ -149,59 +200,3 @@ class TraceReport(Printable):
                 lines.append("  ")
             lines[-1] += part
         return "\n".join(lines)
-
-    @property
-    def _measured(self) -> bool:
-        return any(row.local is not None for row in self.in_order)
-
-    def _title(self) -> str:
-        simulated = sum(row.calls for row in self.in_order)
-        skipped = sum(each.calls for each in self.not_simulated)
-        return f"{self.settings.chip}: {counted(simulated, 'operation')} simulated, {skipped:,} not"
-
-    def _findings(self) -> Iterator[str]:
-        if self.in_order and not self._measured:
-            yield "Errors were not measured, since trace=False."
-        first = next((row for row in self.in_order if row.overflows or row.accumulated == math.inf), None)
-        if first is not None and first.overflows:
-            yield f"The first overflow is in {first.module} ({first.label})."
-        elif first is not None:
-            yield f"The accumulated error is already infinite on entry to {first.module} ({first.label})."
-
-
-def _drawable(error: float | None) -> float:
-    """A log scale has no place for 0 or Inf."""
-    return error if error and error < math.inf else math.nan
-
-
-def _draw_along_model(axes: Any, rows: tuple[Row, ...]) -> None:
-    from matplotlib.ticker import MaxNLocator
-
-    places = range(1, len(rows) + 1)
-    axes.plot(places, [_drawable(row.accumulated) for row in rows], ".-", color=_ACCUMULATED, label="accumulated")
-    axes.plot(places, [_drawable(row.local) for row in rows], ".", color=_LOCAL, label="local")
-    if overflowed := [place for place, row in zip(places, rows, strict=True) if row.overflows]:
-        axes.vlines(overflowed, 0, 1, _OVERFLOW, transform=axes.get_xaxis_transform(), lw=1, label="overflow")
-    if turn := next((place for place, row in zip(places, rows, strict=True) if row.backward), 0):
-        axes.axvline(turn - 0.5, color="grey", ls=":", label="backward begins")
-    if any(_drawable(row.local) > 0 or _drawable(row.accumulated) > 0 for row in rows):
-        axes.set_yscale("log")
-    axes.set(xlabel="operations, in order of execution", ylabel="relative L2 error", xlim=(0, len(rows) + 1))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1))
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def _draw_worst(axes: Any, rows: list[Row]) -> None:
-    errors = [_drawable(row.local) for row in rows]
-    longest = max((error for error in errors if error > 0), default=1)
-    lengths = [longest if row.overflows else row.local for row in rows]
-    bars = axes.barh(range(len(rows)), lengths, color=[_OVERFLOW if row.overflows else _LOCAL for row in rows])
-    values = [counted(row.overflows, "overflow") if row.overflows else f"{row.local:.1e}" for row in rows]
-    axes.bar_label(bars, values, padding=3, fontsize="small")
-    labels = [f"{row.module} ({row.label})" for row in rows]
-    labels = [label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}" for label in labels]
-    axes.set_yticks(range(len(rows)), labels, fontsize="small", parse_math=False)
-    axes.invert_yaxis()
-    axes.set(xlabel="worst local errors", xlim=(0, 1.5 * longest), xticks=[])
-    axes.spines[["top", "right", "bottom"]].set_visible(False)

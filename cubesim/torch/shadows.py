@@ -5,7 +5,7 @@ own. Integers, masks, random numbers and branches are the simulated run's.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from cubesim.torch.operators import is_dense
 from cubesim.torch.routes import name_of
+from cubesim.torch.tensors import is_dense, map_leaves, tensors_in, written_tensors
 
-_TORCHS_OWN = ("aten", "prims")
+_KNOWN_NAMESPACES = ("aten", "prims", "cubesim")
 _READS_NO_VALUES = re.compile(r"^aten\.(new_.*|.*_like|_unsafe_view|set_|resize_.*)$")
 _LOOKUPS = {"aten.embedding", "aten.index", "aten.index_select", "aten.gather"}
 
@@ -43,27 +43,40 @@ class Shadows:
     def widen(self, x: Tensor) -> Tensor:
         """The float64 value of `x`, never on `x`'s own memory."""
         view = self.find(x)
-        return view if view is not None else x.to(_wide(x.dtype), copy=True) if _is_followed(x) else x
+        return _wide_copy(x) if view is None else view
 
-    def substitute(self, args: tuple[Any, ...], one_dtype: bool) -> list[Any] | None:
+    def substitute(self, args: tuple[Any, ...]) -> list[Any] | None:
         """The arguments of a product in the float64 run, or None if they are the same."""
         views = [self.find(x) if isinstance(x, Tensor) else None for x in args]
         if all(view is None for view in views):
             return None
-        if one_dtype:
-            return self._widen_all(args)
         return [x if view is None else view for x, view in zip(args, views, strict=True)]
 
     def attach(self, x: Tensor, value: Tensor) -> None:
         """Make `value` the float64 value of the new tensor `x`."""
+        if not _is_followed(x):
+            return
         fits = (value.stride(), value.storage_offset(), _capacity(value)) == (x.stride(), 0, _capacity(x))
         if fits and not x.storage_offset() and not x.is_conj() and not value.is_conj():
             self._twins[x.untyped_storage()] = _Twin(value.untyped_storage(), x.dtype.to_real())
         else:
             self._start(x).copy_(value)
 
-    def follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run one of torch's operators in both programs, and return the simulated one's result."""
+    def unrounded(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
+        """What `func` gives in float64 on these very operands, or None if the float64 run has the same ones."""
+        if not _may_run_twice(func) or not any(map(self._has_twin, tensors_in((*args, *kwargs.values())))):
+            return None
+        wide_args, wide_kwargs = map_leaves(_wide_copy, (args, kwargs))
+        try:
+            result = func(*wide_args, **wide_kwargs)
+        except RuntimeError:  # it has no float64 kernel, or the call is wrong and is about to fail
+            return None
+        return written_tensors(func, wide_args, wide_kwargs) if result is None else tensors_in([result])
+
+    def follow(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compute: Callable[[], Any] | None = None
+    ) -> Any:
+        """Run one of torch's operators in both programs. Returns the simulated result, which `compute` may give."""
         if _computes_nothing(func):
             return func(*args, **kwargs)
         if name_of(func) in _LOOKUPS and not kwargs and _is_followed(args[0]) and self.find(args[0]) is None:
@@ -71,7 +84,7 @@ class Shadows:
             result = func(*args)
             self._start(result)
             return result
-        written = tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(func))
+        written = written_tensors(func, args, kwargs)
         inputs = [x for x in tensors_in((*args, *kwargs.values())) if _is_followed(x)]
         repeats = bool(inputs) and _may_run_twice(func) and all(map(_is_followed, written))
         for x in written if repeats else ():
@@ -79,7 +92,7 @@ class Shadows:
         # An `out=` tensor may be resized, so take the views first.
         wide = self._widen_all((args, kwargs)) if written and repeats else None
 
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs) if compute is None else compute()
         known = {id(x.untyped_storage()) for x in inputs}
         outputs = enumerate(tensors_in([result]))
         fresh = {at: x for at, x in outputs if _is_followed(x) and id(x.untyped_storage()) not in known}
@@ -103,6 +116,9 @@ class Shadows:
             self.attach(x, values[at])
         return True
 
+    def _has_twin(self, x: Tensor) -> bool:
+        return _is_followed(x) and x.untyped_storage() in self._twins
+
     def _start(self, x: Tensor) -> Tensor:
         """The view of `x`'s twin, which starts as a copy of the whole storage if there is none."""
         view = self.find(x)
@@ -121,23 +137,13 @@ class Shadows:
                 self._twins.pop(x.untyped_storage(), None)
 
     def _widen_all(self, arguments: Any) -> Any:
-        return _map(lambda x: self.widen(x) if isinstance(x, Tensor) else _wide(x), arguments)
+        return map_leaves(lambda x: self.widen(x) if isinstance(x, Tensor) else _wide(x), arguments)
 
 
-def tensors_in(items: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for item in items:
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif isinstance(item, list | tuple):
-            found += tensors_in(item)
-    return found
-
-
-def _map(function: Callable[[Any], Any], item: Any) -> Any:
-    if isinstance(item, dict):
-        return {key: _map(function, each) for key, each in item.items()}
-    return [_map(function, each) for each in item] if isinstance(item, list | tuple) else function(item)
+def _wide_copy(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return _wide(x)
+    return x.to(_wide(x.dtype), copy=True) if _is_followed(x) else x
 
 
 def _wide(dtype: Any) -> Any:
@@ -158,17 +164,10 @@ def _capacity(x: Tensor) -> int:
 
 @cache
 def _computes_nothing(func: Any) -> bool:
-    if func.namespace not in _TORCHS_OWN:
+    if func.namespace not in _KNOWN_NAMESPACES:
         return False
     return func.is_view or torch.Tag.inplace_view in func.tags or bool(_READS_NO_VALUES.match(name_of(func)))
 
 
 def _may_run_twice(func: Any) -> bool:
-    return func.namespace in _TORCHS_OWN and torch.Tag.nondeterministic_seeded not in func.tags
-
-
-@cache
-def _written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
-    """The position and name of each argument that `func` writes to."""
-    arguments = enumerate(func._schema.arguments if hasattr(func, "_schema") else ())
-    return tuple((at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write)
+    return func.namespace in _KNOWN_NAMESPACES and torch.Tag.nondeterministic_seeded not in func.tags

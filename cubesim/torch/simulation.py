@@ -1,24 +1,32 @@
 """The `simulate` block."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from cubesim.errors import CubeSimError
 from cubesim.hardware.lookup import ChipLike
-from cubesim.torch.dispatch import Dispatcher
+from cubesim.ops.plan import intercepting
+from cubesim.torch.dispatch import Dispatcher, Simulated
 from cubesim.torch.functions import Layers
+from cubesim.torch.modules import OUTSIDE
+from cubesim.torch.routes import name_of
 from cubesim.torch.settings import Settings
+from cubesim.torch.threads import watching_other_threads
 from cubesim.torch.trace import Trace
+
+T = TypeVar("T")
+
+_ELSEWHERE = "it ran on another thread"
 
 
 class NotSimulatedWarning(UserWarning):
-    """Part of the block did not run as asked: torch computed a matrix operation, or an MX option had no effect."""
+    """Part of the block did not run as asked: torch computed a matrix operation, or an option had no effect."""
 
 
 def simulate(
@@ -28,38 +36,74 @@ def simulate(
     mx: Any = None,
     mx_scale_alg: int = 0,
     mx_skip: str | Iterable[str] = (),
+    quant: str | None = None,
+    quant_group_size: int | None = None,
+    quant_skip: str | Iterable[str] = (),
     trace: bool = True,
 ) -> AbstractContextManager[Trace]:
-    """A `with` block in which torch's matmuls, linears, convolutions, attention products and lerps run on the chip.
+    """A `with` block in which torch's products, attention, norms, softmax and activations run on the chip.
 
     `chip` is the 910B by default, or the 950 with `mx`. `cube_math_type` is one value, or a dict with "conv" and
     "matmul"; by default they are torch_npu's, HF32 for convolutions alone. `mx` quantises both operands of each linear
-    layer's forward product: "mxfp8", "mxfp4", an element type, or a pair (activations, weights). `mx_skip` has names or
-    glob patterns of modules to leave out. `trace=False` measures no errors, and so needs no float64 run.
+    layer's forward product: "mxfp8", "mxfp4", an element type, or a pair (activations, weights). `quant` does the like
+    in integers: "w8a8", "w8a16" or "w4a16". `mx_skip` and `quant_skip` have names or glob patterns of modules to leave
+    out. `trace=False` measures no errors, and so needs no float64 run.
     """
-    return _simulating(Trace(Settings.parse(chip, cube_math_type, mx, mx_scale_alg, mx_skip), trace))
+    settings = Settings.parse(
+        chip,
+        cube_math_type=cube_math_type,
+        mx=mx,
+        mx_scale_alg=mx_scale_alg,
+        mx_skip=mx_skip,
+        quant=quant,
+        quant_group_size=quant_group_size,
+        quant_skip=quant_skip,
+    )
+    return _warning_afterwards(Dispatcher(Trace(settings, trace)))
+
+
+def replay(settings: Settings, function: Callable[[], T]) -> tuple[T, list[Simulated], Trace]:
+    """What `function` returns on the chip, each cubesim call that it came to, and the counts. It gives no warning."""
+    dispatcher = Dispatcher(Trace(settings, measures=False))
+    dispatcher.log = []
+    with simulating(dispatcher) as trace:
+        return function(), dispatcher.log, trace
 
 
 @contextmanager
-def _simulating(trace: Trace) -> Iterator[Trace]:
+def simulating(dispatcher: Dispatcher) -> Iterator[Trace]:
     if any(isinstance(mode, Dispatcher) for mode in _get_current_dispatch_mode_stack()):
         raise CubeSimError("simulate blocks cannot be nested: leave one before entering the next")
-    dispatcher = Dispatcher(trace)
-    elsewhere = partial(trace.add_skipped, "forward", "it ran on another thread")
-    with _one_torch_thread(), trace.modules.watching(elsewhere), dispatcher, Layers(dispatcher):
+    trace = dispatcher.trace
+    with (
+        _one_torch_thread(),
+        trace.modules.watching(partial(trace.add_skipped, "forward", _ELSEWHERE)),
+        intercepting(dispatcher.run_own_operator),
+        dispatcher,
+        Layers(dispatcher),
+    ):
         yield trace
-    for message in _shortfalls(trace):
+
+
+@contextmanager
+def _warning_afterwards(dispatcher: Dispatcher) -> Iterator[Trace]:
+    trace = dispatcher.trace
+    watching = watching_other_threads(lambda op: trace.add_skipped(name_of(op), _ELSEWHERE, OUTSIDE))
+    with simulating(dispatcher), watching:
+        yield trace
+    for message in shortfalls(trace):
         warnings.warn(message, NotSimulatedWarning, stacklevel=3)
 
 
-def _shortfalls(trace: Trace) -> Iterator[str]:
-    report, mx = trace.report(), trace.settings.mx
+def shortfalls(trace: Trace) -> Iterator[str]:
+    report, how = trace.report(), trace.settings.quantisation
     if skipped := dict.fromkeys(f"{each.operation} ({each.reason})" for each in report.not_simulated):
         yield f"torch, not the simulated chip, computed {', '.join(skipped)}"
-    if mx and (unused := sorted(set(mx.skip) - trace.matched_patterns)):
-        yield f"mx_skip has {unused}, but no linear layer of such a name ran"
-    if mx and report.in_order and all(row.operation != "mx linear" for row in report.in_order):
-        yield "mx quantised nothing: it applies to F.linear and products with a 2-D parameter, outside TorchScript"
+    if how and (unused := sorted(set(how.skip) - trace.matched_patterns)):
+        yield f"{how.keyword}_skip has {unused}, but no linear layer of such a name ran"
+    if how and report.in_order and all(row.operation != how.role for row in report.in_order):
+        scope = "F.linear and products with a 2-D parameter, outside TorchScript"
+        yield f"{how.keyword} quantised nothing: it applies to {scope}"
 
 
 @contextmanager

@@ -1,8 +1,11 @@
 """What a simulation records."""
 
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,15 +13,23 @@ from cubesim.errors import CubeSimError, invalid
 from cubesim.formats.arrays import to_tensor
 from cubesim.formats.catalog import Format
 from cubesim.hardware.evidence import Claim
-from cubesim.ops.plan import Call, Plan
+from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.report.metrics import Metrics, measure
+from cubesim.torch.distances import Distances, distances
 from cubesim.torch.modules import ModuleTracker
-from cubesim.torch.operators import is_dense
-from cubesim.torch.report import Row, Skipped, TraceReport
+from cubesim.torch.report import ComputedBy, Counts, Row, Skipped, TraceReport
 from cubesim.torch.settings import Settings
 from cubesim.torch.shadows import Shadows
+from cubesim.torch.tensors import is_dense
 
-_OPERATIONS = {"addmm": "matmul", "conv_backward": "conv"}
+_Key = tuple[str, str, bool, ComputedBy]  # module, operation, backward
+
+
+@dataclass(slots=True)
+class _Tally:
+    calls: int = 0
+    worst: Distances | None = None
+    claims: tuple[Claim, ...] | None = None  # of the latest call; the next one's are nearly always the same
 
 
 class Trace:
@@ -28,10 +39,13 @@ class Trace:
         self.settings = settings
         self.shadows = Shadows() if measures else None
         self.modules = ModuleTracker()
+        self.exact = 0  # adds and multiplies that torch computed with the chip's bits
         self.skipped: Counter[tuple[str, str, str]] = Counter()
         self.matched_patterns: set[str] = set()
-        self._rows: dict[tuple[str, str, bool], Row] = {}
+        self._tallies: dict[_Key, _Tally] = {}
+        self._first_overflow: _Key | None = None
         self._claims: dict[Claim, None] = {}
+        self._quantised: dict[str, bool] = {}  # by module
 
     def __repr__(self) -> str:
         return str(self.report())
@@ -39,19 +53,27 @@ class Trace:
     def _repr_html_(self) -> str:
         return self.report()._repr_html_()
 
-    def report(self, *, sort: str = "local", top: int | None = 20) -> TraceReport:
+    def report(self, *, sort: str = "local", top: int | None = 20, group: bool = True) -> TraceReport:
         """A row for each module and operation. It prints the first `top` of them, or all for None.
 
-        `sort` is "local" (overflows first, then by local error), "accumulated" or "order" (of execution).
+        `sort` is "local" (overflows first, then by local error), "accumulated" or "order" (of execution). With `group`,
+        only the first is printed of the rows whose modules differ in their numbers alone, as repeated layers do.
         """
+        rows = {key: Row(*key, tally.calls, *(tally.worst or ())) for key, tally in list(self._tallies.items())}
+        skipped = tuple(Skipped(*key, calls) for key, calls in list(self.skipped.items()))
+        calls = {kind: sum(row.calls for row in rows.values() if row.computed_by is kind) for kind in ComputedBy}
+        in_torch = calls[ComputedBy.TORCH] + sum(each.calls for each in skipped)
         return TraceReport(
             self.settings,
-            tuple(self._rows.values()),
-            tuple(Skipped(*key, calls) for key, calls in list(self.skipped.items())),
+            tuple(rows.values()),
+            skipped,
+            Counts(calls[ComputedBy.CHIP], self.exact, in_torch),
+            first_overflow=self._first_overflow and rows[self._first_overflow],
             claims=tuple(self._claims),
             restarts=tuple(self.shadows.restarts) if self.shadows else (),
             sort=sort,
             top=top,
+            group=group,
         )
 
     def reference(self, tensor: Tensor) -> Tensor:
@@ -72,50 +94,96 @@ class Trace:
         with torch._C._DisableTorchDispatch():
             return measure(tensor, reference)
 
-    def quantises_here(self) -> bool:
-        """Whether a linear layer in the running module takes MX operands."""
-        if self.settings.mx is None:
-            return False
+    def linear_role(self) -> str:
+        """How a linear layer of the running module is computed: "linear", or such as "mx linear"."""
+        quantisation = self.settings.quantisation
+        if quantisation is None:
+            return "linear"
         module, backward = self.modules.locate()
         if backward and not torch.is_grad_enabled():  # a custom Function's gradient, not a checkpoint's recomputation
-            return False
-        patterns = self.settings.mx.patterns_for(module)
-        self.matched_patterns |= patterns
-        return not patterns
+            return "linear"
+        if module not in self._quantised:
+            patterns = quantisation.patterns_for(module)
+            self.matched_patterns |= patterns
+            self._quantised[module] = not patterns
+        return quantisation.role if self._quantised[module] else "linear"
 
     def add_skipped(self, operation: str, reason: str, module: str | None = None) -> None:
         self.skipped[module or self.modules.locate()[0], operation, reason] += 1
 
-    def add_result(self, role: str | None, plan: Plan, result: Tensor, local: Call, accumulated: Call | None) -> None:
-        """`local` is the call on the operands that it had, and `accumulated` on the float64 run's, if they differ."""
+    def add(
+        self,
+        operation: str,
+        computed_by: ComputedBy,
+        outputs: list[Tensor],
+        local: list[Tensor] | None,
+        calls: Sequence[Call] = (),
+        claims: tuple[Claim, ...] = (),
+    ) -> None:
+        """Note one operation. `local` has its outputs in float64 on the operands that it had, if not the twins'."""
+        shadows, worst = self.shadows, None
+        if computed_by is ComputedBy.EXACT:
+            self.exact += 1
+        if shadows is None and computed_by in (ComputedBy.EXACT, ComputedBy.CAST):
+            return
+        if shadows is not None:
+            format = _narrowest(calls[0].plan) if len(calls) == len(outputs) == 1 else None
+            # The later outputs of a forward operator are statistics, such as a mean near 0, that it saves.
+            several = operation.startswith("foreach") or self.modules.locate()[1]
+            for at, x in enumerate(outputs if several else outputs[:1]):
+                if x.is_floating_point() and (twin := shadows.find(x)) is not None:
+                    found = distances(x, local[at] if local else twin, twin, format)
+                    worst = worst.joined(found) if worst else found
+        self._tally(operation, computed_by, worst, calls, claims)
+
+    def run_own_operator(self, operator: Operator[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run and note one of cubesim's operators that the user's code calls."""
+        call, shadows, worst = operator.prepare(*args, **kwargs), self.shadows, None
+        if shadows is None or call.plan.format.is_integer:
+            result = operator(*args, **kwargs)
+        else:
+            local = accumulated = _first(call.reference())  # before the run, which may write to an operand
+            if shadow_args := shadows.substitute((*args, *kwargs.values())):
+                keywords = dict(zip(kwargs, shadow_args[len(args) :], strict=True))
+                try:
+                    accumulated = _first(operator.prepare(*shadow_args[: len(args)], **keywords).reference())
+                except CubeSimError:  # it takes no float64
+                    shadows.restarts[f"cubesim.{operator.__name__}"] = None
+            result = operator(*args, **kwargs)
+            if isinstance(output := _first(result), Tensor | np.ndarray):
+                worst = distances(output, local, accumulated, _narrowest(call.plan))
+            if isinstance(output, Tensor):
+                shadows.attach(output, to_tensor(accumulated))
+        self._tally(f"cubesim.{operator.__name__}", ComputedBy.CHIP, worst, [call], ())
+        return result
+
+    def _tally(
+        self,
+        operation: str,
+        computed_by: ComputedBy,
+        worst: Distances | None,
+        calls: Sequence[Call],
+        claims: tuple[Claim, ...],
+    ) -> None:
         module, backward = self.modules.locate()
-        row = Row(module, role or _OPERATIONS.get(plan.operator, plan.operator), backward)
-        if self.shadows is not None:
-            row = self._measured(row, self.shadows, _narrowest(plan), result, local, accumulated)
-        key = (row.module, row.operation, backward)
-        self._rows[key] = self._rows[key].joined(row) if key in self._rows else row
-        self._claims.update(dict.fromkeys(plan.claims))
-
-    @staticmethod
-    def _measured(row: Row, shadows: Shadows, format: Format, result: Tensor, local: Call, whole: Call | None) -> Row:
-        reference = local.reference()
-        own = total = measure(result, reference, format)
-        if whole is not None:
-            del reference
-            reference = whole.reference()
-            total = measure(result, reference, format)
-        if result.is_floating_point():
-            shadows.attach(result, to_tensor(reference))
-        return replace(
-            row,
-            # A NaN or Inf that came in with the operands is not this operation's doing.
-            local=own.relative_l2 if own.overflows else own.finite_relative_l2,
-            accumulated=total.relative_l2,
-            overflows=own.overflows + own.clipped,
-            underflows=own.underflows,
-        )
+        key = (module, operation, backward, computed_by)
+        tally = self._tallies.get(key) or self._tallies.setdefault(key, _Tally())
+        tally.calls += 1
+        if worst:
+            tally.worst = tally.worst.joined(worst) if tally.worst else worst
+            if worst.overflows and self._first_overflow is None:
+                self._first_overflow = key
+        for call in calls:
+            if call.plan.claims != tally.claims:
+                tally.claims = call.plan.claims
+                self._claims.update(dict.fromkeys(call.plan.claims + claims))
 
 
-def _narrowest(plan: Plan) -> Format:
+def _first(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _narrowest(plan: Plan) -> Format | None:
     """The format whose range limits the result: under USE_FP16, a float32 output has been through fp16."""
-    return min((plan.format, *(step.format for step in plan.output_steps)), key=lambda format: format.max_value)
+    format = min((plan.format, *(step.format for step in plan.output_steps)), key=lambda format: format.max_value)
+    return None if format.is_integer else format

@@ -5,23 +5,15 @@ import copy
 import gc
 import json
 import math
+import re
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cubesim
-
-torch = pytest.importorskip("torch")
-nn, F = torch.nn, torch.nn.functional
-simulate = cubesim.torch.simulate
-
-pytestmark = pytest.mark.filterwarnings("error")
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
+from tests.torch.common import F, distance, nn, simulate, torch
 
 
 class Residual(nn.Module):
@@ -83,8 +75,8 @@ MODELS = {
 }
 
 
-def distance(actual, reference):
-    return ((actual.double() - reference).norm() / reference.norm()).item()
+def products(trace):
+    return [row for row in trace.report(sort="order").rows if row.operation in ("conv", "linear", "matmul")]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -157,12 +149,12 @@ def test_a_checkpoint_is_recomputed_on_the_chip(reentrant):
 
 
 def test_rows_have_local_and_accumulated_error_by_module():
-    model, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)), torch.randn(8, 32)
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)), torch.randn(8, 32)
     with simulate(mx="mxfp4", mx_skip="2") as trace:
         result = model(x)
     with simulate(mx="mxfp4"):
         first = model[0](x)
-    hidden, double = first.tanh(), copy.deepcopy(model).double()
+    hidden, double = first.relu(), copy.deepcopy(model).double()
     worst, best = trace.report().rows
     assert (worst.module, worst.operation, best.module, best.operation) == ("0", "mx linear", "2", "linear")
     assert worst.local == worst.accumulated == pytest.approx(distance(first, double[0](x.double())))
@@ -175,13 +167,13 @@ def test_backward_rows_carry_their_modules_names():
     model = Residual()
     with simulate() as trace:
         model(torch.randn(2, 3, 6, 6)).sum().backward()
-    assert [(row.module, row.label, row.calls) for row in trace.report(sort="order").rows] == [
-        ("stem", "conv2d", 1),
-        ("body.0", "conv2d", 1),
+    assert [(row.module, row.label, row.calls) for row in products(trace)] == [
+        ("stem", "conv", 1),
+        ("body.0", "conv", 1),
         ("head", "linear", 1),
         ("head", "matmul grad", 2),
-        ("body.0", "conv grad", 3),
-        ("stem", "conv grad", 2),
+        ("body.0", "conv grad", 1),
+        ("stem", "conv grad", 1),
     ]
 
 
@@ -189,7 +181,7 @@ def test_names_without_a_call_and_of_several_models():
     one, two, x = Residual(), Residual(), torch.randn(2, 3, 6, 6)
     with simulate() as trace:
         one.forward(x) @ two(x).T
-    names = [row.module for row in trace.report(sort="order").rows]
+    names = [row.module for row in products(trace)]
     assert names == ["stem", "body.0", "head", "Residual#2.stem", "Residual#2.body.0", "Residual#2.head", "(no module)"]
 
 
@@ -209,11 +201,76 @@ def test_overflow_is_charged_to_the_module_that_caused_it(saturate, tmp_path):
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_an_overflow_between_products_is_pointed_at():
+class Squares(nn.Module):
+    def forward(self, x):
+        return x * x
+
+
+@pytest.mark.parametrize(
+    ("overflow", "operation"),
+    [(Squares(), "mul"), (torch.exp, "exp"), (torch.sinh, "sinh"), (lambda x: (x.float() * 300).half(), "cast")],
+)
+def test_an_overflow_of_any_kind_is_found(overflow, operation):
     layer = nn.Linear(2, 2, dtype=torch.float16)
     with simulate() as trace:
-        layer(torch.full((1, 2), 300.0).half().square())
-    assert "already infinite on entry to Linear" in str(trace.report())
+        layer(overflow(torch.tensor([[300.0, 1.0]]).half()))
+    report = trace.report()
+    assert (report.overflows, report.first_overflow.operation) == (1, operation)
+    assert f"({operation})." in str(report).split("\n\n")[0]
+
+
+def test_the_first_overflow_is_the_first_in_time():
+    square, x = Squares(), torch.tensor([20.0]).half()
+    with simulate() as trace:
+        square(x)
+        x.exp()
+        square(x.neg().sub(x.new_full([9], 300)))
+    assert trace.report().first_overflow.operation == "exp" and trace.report().rows[0].overflows == 9
+
+
+def test_the_report_leads_with_the_operation_that_loses_most():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), Squares()).half()
+    with simulate() as trace:
+        model(torch.full((1, 4), 1e-4).half())
+    assert "The largest local error is 1, in 1 (mul), with 4 underflows." in " ".join(str(trace).split())
+
+
+@pytest.mark.parametrize("trace", [True, False])
+def test_the_share_left_to_torch_is_stated(trace):
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    with torch.no_grad(), simulate(trace=trace) as traced:
+        (F.silu(layer(x)) * x + x).cos().T.contiguous().half()[torch.arange(2) * 2]
+    report = traced.report()
+    assert (report.counts, report.in_torch) == ((2, 2, 1), {"cos": 1})
+    assert "2 operations simulated, 2 exact on any CPU, 1 by torch (20.0%)" in str(report)
+
+
+def test_cubesims_own_operators_are_rows_and_the_float64_run_follows_them():
+    x, w = torch.randn(4, 32), torch.randn(32, 8).half()
+    with simulate() as trace:
+        result = cubesim.addmm(w[:4], x.half(), w) * 2
+    assert [row.operation for row in trace.report(sort="order").rows] == ["cast", "cubesim.addmm", "mul"]
+    assert distance(trace.reference(result), 2 * (w[:4] + x.double() @ w.double())) < 1e-15
+
+
+def test_a_product_on_a_thread_that_was_already_running_is_listed():
+    a = torch.randn(4, 4)
+    with ThreadPoolExecutor(1) as pool:
+        expected = pool.submit(torch.matmul, a, a).result()
+        with pytest.warns(cubesim.torch.NotSimulatedWarning, match="aten.mm .it ran on another thread"), simulate():
+            assert torch.equal(pool.submit(torch.matmul, a, a).result(), expected)
+
+
+def test_threads_with_blocks_of_their_own_do_not_warn_each_other():
+    a = torch.randn(4, 40)
+
+    def product():
+        with simulate(cube_math_type=3):
+            return a @ a.T, torch.mm(a.T, a)
+
+    with simulate(), ThreadPoolExecutor(1) as pool:
+        result, _ = pool.submit(product).result()
+    assert torch.equal(result, cubesim.matmul(a, a.T, cube_math_type=3))
 
 
 def test_what_was_not_simulated_is_listed():
@@ -228,7 +285,7 @@ def test_what_was_not_simulated_is_listed():
         thread.join()
     assert torch.equal(double, a.double() @ a.double())
     listed = [str(each) for each in trace.report().not_simulated]
-    words = ["float64", "linalg_inv", "not a dense", "at most 255", "another thread"]
+    words = ["float64", "linalg_inv", "not a dense", "at most 255", "forward in Linear", "aten.addmm"]
     assert all(word in line for word, line in zip(words, listed, strict=True))
     assert "Not simulated" in str(trace.report()) and not trace.report().rows
 
@@ -264,12 +321,12 @@ def test_report_forms():
         model(torch.randn(SEQUENCE))
     report = trace.report(top=3)
     errors = [row.local for row in report.rows]
-    assert errors == sorted(errors, reverse=True) and len(errors) == 8
+    assert errors == sorted(errors, reverse=True)
     errors = [row.accumulated for row in trace.report(sort="accumulated").rows]
     assert errors == sorted(errors, reverse=True)
-    assert "5 more rows" in str(report) and max(map(len, str(report).splitlines())) <= 80
+    assert "more rows" in str(report) and max(map(len, str(report).splitlines())) <= 80
     assert "<b>[red]" in str(report) and "<b>" not in report._repr_html_()
-    assert len(json.loads(json.dumps(report.to_dict()))["rows"]) == 8
+    assert len(json.loads(json.dumps(report.to_dict()))["rows"]) == len(errors)
     assert report.plot()._repr_png_()
     assert str(trace) == str(trace.report())
     for keywords in ({"sort": "name"}, {"top": -1}):
@@ -279,10 +336,20 @@ def test_report_forms():
         trace.error(torch.ones(2))
 
 
+def test_repeated_layers_are_printed_once():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.SiLU()) for _ in range(3)))
+    model[1][0].weight.data *= 1e5
+    with simulate(cube_math_type=2) as trace:
+        model(torch.randn(2, 8) * 10)
+    grouped, whole = (str(trace.report(group=group)) for group in (True, False))
+    assert re.findall(r"(?m)^(\S+) +(linear x3)", grouped) == [("1.0", "linear x3")]
+    assert sorted(re.findall(r"(?m)^(\S+) +linear ", whole)) == ["0.0", "1.0", "2.0"]
+
+
 def test_with_the_trace_off_only_calls_are_counted():
     with simulate(trace=False) as trace:
         result = Residual()(torch.randn(2, 3, 6, 6))
-    assert [(row.calls, row.local) for row in trace.report().rows] == [(1, None)] * 3
+    assert [(row.calls, row.local) for row in products(trace)] == [(1, None)] * 3
     assert "trace=False" in str(trace.report())
     for ask in (trace.report().plot, lambda: trace.error(result)):
         with pytest.raises(cubesim.CubeSimError, match="trace"):

@@ -1,32 +1,10 @@
-"""Torch mode gives each torch operator the bits of the cubesim operator."""
-
-import contextlib
+"""Torch mode gives each product the bits of the cubesim operator."""
 
 import numpy as np
 import pytest
 
 import cubesim
-
-torch = pytest.importorskip("torch")
-nn, F = torch.nn, torch.nn.functional
-simulate = cubesim.torch.simulate
-
-pytestmark = pytest.mark.filterwarnings("error")
-
-GRAD_MODES = pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-def normal(*shape, dtype=torch.float32, grad=False):
-    return torch.randn(shape).to(dtype).requires_grad_(grad)
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+from tests.torch.common import GRAD_MODES, F, assert_same, nn, normal, simulate, torch
 
 
 def test_defaults_are_hf32_convolutions_and_float32_matmuls():
@@ -55,7 +33,7 @@ def test_defaults_are_hf32_convolutions_and_float32_matmuls():
         lambda a, b: torch.mm(a.detach(), b.detach(), out=torch.empty(0)),
         lambda a, b: torch.zeros(5, 7).addmm_(a, b),
         lambda a, b: torch.baddbmm(torch.tensor(torch.nan), a[None], b[None], beta=0)[0],
-        lambda a, b: torch.addbmm(torch.zeros(7), a.view(5, 2, 20).transpose(0, 1), b.view(2, 20, 7)),
+        lambda a, b: torch.addbmm(torch.zeros(7), a[None], b[None]),
         lambda a, b: torch.stack([torch.addmv(torch.zeros(5), a, column) for column in b.T], 1),
         lambda a, b: F.linear(a, b.T),
     ],
@@ -81,14 +59,31 @@ def test_scaled_sums_dots_and_integers():
     assert trace.report().rows[0].calls == 4
 
 
+def test_baddbmm_scales_a_product_that_would_overflow():
+    a = torch.full((1, 1, 64), 40.0).half()
+    with simulate():
+        assert torch.baddbmm(torch.ones(1).half(), a, a.mT, beta=8, alpha=2.0**-10).item() == 108
+
+
+def test_addbmm_rounds_each_product_before_it_sums_them():
+    a = torch.tensor([[[2048.0, 1]], [[-2048, 0]]]).half()
+    with simulate():
+        assert torch.addbmm(torch.zeros(1).half(), a, torch.ones(2, 2, 1).half()).item() == 0
+
+
 @GRAD_MODES
+@pytest.mark.parametrize("trace", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_linear_bias_starts_the_accumulator_for_any_strides(mode, dtype):
+def test_a_linear_bias_starts_the_accumulator_unless_the_input_is_strided(mode, trace, dtype):
     layer, x = nn.Linear(40, 9, dtype=dtype), normal(3, 4, 40, dtype=dtype)
-    for strided in (x, x.transpose(0, 1), x[0, 0], x[None, :, ::2], x[:0]):
-        with mode(), simulate():
+    for whole in (x, x[0, 0], x[0, ::2], x[:0]):
+        with mode(), simulate(trace=trace):
+            result = layer(whole)
+        assert_same(result, cubesim.matmul(whole, layer.weight.T, layer.bias))
+    for strided in (x.transpose(0, 1), x[None, :, ::2]):
+        with mode(), simulate(trace=trace):
             result = layer(strided)
-        assert_same(result, cubesim.matmul(strided, layer.weight.T, layer.bias))
+        assert_same(result, cubesim.matmul(strided, layer.weight.T) + layer.bias)
     assert (cubesim.matmul(x, layer.weight.T) + layer.bias != cubesim.matmul(x, layer.weight.T, layer.bias)).any()
 
 
@@ -153,124 +148,6 @@ def test_lerp(mode, chip):
     assert torch.equal(by_number, torch.lerp(start, end, 0.3)) == (chip == "950")
 
 
-@GRAD_MODES
-def test_attention_rounds_the_probabilities_but_not_the_scores(mode):
-    q, k, v = (normal(2, 3, 20, 16, dtype=torch.float16, grad=True) for _ in range(3))
-    with mode(), simulate():
-        result = F.scaled_dot_product_attention(q, k, v)
-    probabilities = torch.softmax(cubesim.matmul(q, k.mT, out_dtype="float32") / 4, -1).half()
-    assert_same(result, cubesim.matmul(probabilities, v))
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 1e-2)])
-@pytest.mark.parametrize(
-    "keywords",
-    [
-        {"is_causal": True},
-        {"scale": 0.1, "enable_gqa": True},
-        {"attn_mask": torch.arange(9) < torch.arange(7)[:, None]},  # the first query sees nothing
-        {"attn_mask": torch.linspace(-2, 2, 18).view(2, 1, 1, 9)},
-    ],
-)
-def test_attention_options_and_gradients(dtype, tolerance, keywords, monkeypatch):
-    heads = 2 if "enable_gqa" in keywords else 4
-    operands = [normal(2, *shape, dtype=dtype, grad=True) for shape in ((4, 7, 8), (heads, 9, 8), (heads, 9, 5))]
-
-    def run(operands):
-        result = F.scaled_dot_product_attention(*operands, **keywords)
-        return [result, *torch.autograd.grad(result.sum(), operands)]
-
-    with simulate() as trace:
-        results = run(operands)
-    expected = run([x.detach().float().requires_grad_() for x in operands])
-    torch.testing.assert_close(results, expected, rtol=0, atol=tolerance, check_dtype=False)
-    assert sum(row.calls for row in trace.report().rows) == 6
-
-    monkeypatch.setattr("cubesim.torch.attention._MOST_SCORES", 150)
-    with torch.no_grad(), simulate() as trace:
-        assert_same(F.scaled_dot_product_attention(*operands, **keywords), results[0])
-    assert trace.report().rows[0].calls == 8
-
-
-@GRAD_MODES
-@pytest.mark.parametrize(
-    ("mx", "activations", "weights"),
-    [("mxfp8", "e4m3", "e4m3"), ("MXFP4", "e2m1", "e2m1"), (("e5m2", "mxfp4"), "e5m2", "e2m1")],
-)
-def test_mx_linears(mode, mx, activations, weights):
-    layer, x = nn.Linear(72, 9, dtype=torch.float16), normal(2, 3, 72, dtype=torch.float16)
-    written_out = nn.Parameter(layer.weight.detach().T.contiguous())
-    with mode(), simulate(mx=mx):
-        results = layer(x), torch.addmm(layer.bias, x.view(6, 72), written_out).view(2, 3, 9)
-        unbiased, one_row, between_activations = x @ layer.weight.T, x[0, 0] @ written_out, x @ x.mT
-    a, b = cubesim.mx_quantize(x, activations), cubesim.mx_quantize(layer.weight, weights).mT
-    for result in results:
-        assert_same(result, cubesim.mx_matmul(a, b, layer.bias, out_dtype="fp16"))
-    assert_same(unbiased, torch.from_numpy(cubesim.mx_matmul(a, b, out_dtype="fp16")))
-    assert_same(one_row, unbiased[0, 0])
-    assert_same(between_activations, cubesim.matmul(x, x.mT, chip="950"))
-
-
-@pytest.mark.parametrize("mx", [None, "mxfp8"])
-def test_an_exported_model_has_the_eager_bits(mx):
-    layer, x = nn.TransformerEncoderLayer(32, 2, 32, dropout=0).half(), normal(3, 2, 32, dtype=torch.float16)
-    exported = torch.export.export(layer, (x,)).module()
-    with simulate(mx=mx):
-        results = exported(x), layer(x)
-    assert_same(*results)
-
-
-def test_mx_that_finds_no_linear_layer_says_so():
-    with pytest.warns(cubesim.torch.NotSimulatedWarning, match="quantised nothing"), simulate(mx="mxfp8"):
-        torch.einsum("bi,oi->bo", normal(2, 32), nn.Linear(32, 4).weight)
-
-
-@pytest.mark.parametrize("queries", [2, 4])
-def test_a_lazy_mask_means_what_it_does_in_torch(queries):
-    from torch.nn.attention.bias import causal_lower_right
-
-    q, k, lazy = normal(2, queries, 8), normal(2, 4, 8), causal_lower_right(queries, 4)
-    spelled_out = torch.ones(queries, 4, dtype=torch.bool).tril(4 - queries)
-    with simulate():
-        results = [F.scaled_dot_product_attention(q, k, k, mask) for mask in (lazy, spelled_out)]
-    assert_same(*results)
-
-
-def test_mx_takes_a_short_odd_depth_and_a_scale_rule():
-    x, w = torch.tensor([[500.0, 0, 0]]), torch.tensor([[1.0, 0, 0]])
-    for keywords, value in (({"mx": "mxfp8"}, 448), ({"mx": "mxfp8", "mx_scale_alg": 1}, 512), ({"mx": "mxfp4"}, 384)):
-        with simulate(**keywords):
-            assert F.linear(x, w).item() == value
-
-
-class HandWrittenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(weight)
-        return x @ weight.T
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad @ ctx.saved_tensors[0], None
-
-
-@pytest.mark.parametrize("linear", [F.linear, HandWrittenLinear.apply])
-def test_mx_gradients_use_the_unquantised_operands(linear):
-    layer, x, grad = nn.Linear(64, 9), normal(6, 64, grad=True), normal(6, 9)
-    with simulate(mx="mxfp4"):
-        linear(x, layer.weight).backward(grad)
-    assert_same(x.grad, cubesim.matmul(grad, layer.weight, chip="950"))
-
-
-def test_autocast_casts_before_the_chip():
-    layer, x = nn.Linear(40, 9), normal(2, 3, 40)
-    with simulate() as trace, torch.autocast("cpu", torch.bfloat16):
-        result = layer(x)
-        assert F.scaled_dot_product_attention(x, x, x).dtype == torch.bfloat16
-    assert_same(result, cubesim.matmul(x.bfloat16(), layer.weight.T.bfloat16(), layer.bias.bfloat16()))
-    torch.testing.assert_close(trace.reference(result), layer.double()(x.double()), rtol=0, atol=1e-14)
-
-
 @pytest.mark.parametrize(
     "wrong",
     [
@@ -282,6 +159,9 @@ def test_autocast_casts_before_the_chip():
         lambda: normal(3).lerp(normal(3), normal(3).double()),
         lambda: normal(1).lerp_(normal(3), 0.5),
         lambda: F.linear(normal(2, 2, 3), normal(4, 5)),
+        lambda: torch.arange(3).div_(2),
+        lambda: torch.exp(normal(3), out=torch.arange(3)),
+        lambda: F.layer_norm(normal(2, 3), [4]),
     ],
 )
 @pytest.mark.parametrize("mx", [None, "mxfp8"])
@@ -304,6 +184,11 @@ def test_wrong_calls_fail_as_they_do_in_torch(wrong, mx):
         ({"mx": "mxfp8", "mx_scale_alg": 2}, "scale_alg"),
         ({"mx": "mxfp8", "mx_skip": [np.zeros(1)]}, "mx_skip must be"),
         ({"mx_skip": "head"}, "need mx"),
+        ({"quant": "w4a4"}, "quant must be one of"),
+        ({"quant": "w8a8", "mx": "mxfp8"}, "one of them"),
+        ({"quant": "w8a8", "quant_group_size": 64}, "no quant_group_size"),
+        ({"quant": "w4a16", "quant_group_size": 48}, "multiple of 32"),
+        ({"quant_skip": "head"}, "need quant"),
     ],
 )
 def test_bad_options_are_refused_before_the_block(keywords, message):

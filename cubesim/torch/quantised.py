@@ -1,0 +1,91 @@
+"""Linear layers with quantised operands."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from cubesim.errors import invalid
+from cubesim.formats.arrays import as_array
+from cubesim.formats.blocks import in_blocks
+from cubesim.formats.catalog import Format
+from cubesim.formats.mx import BLOCK_SIZE, MXArray, mx_quantize
+from cubesim.hardware.chip import Chip
+from cubesim.ops.matmul.mx import mx_matmul
+from cubesim.ops.quant.matmul import quant_matmul
+from cubesim.ops.vector.dynamic_quant import dynamic_quant
+from cubesim.torch.settings import Quantisation, Settings
+from cubesim.torch.table import Lowering, one_call
+from cubesim.torch.tensors import is_dense
+
+T = TypeVar("T")
+
+
+class WeightCache:
+    """What was made from a weight, until its memory is written to or freed."""
+
+    def __init__(self) -> None:
+        self._by_storage: WeakKeyDictionary[UntypedStorage, dict[Hashable, Any]] = WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._by_storage)
+
+    def get(self, weight: Tensor, purpose: Hashable, make: Callable[[], T]) -> T:
+        made = self._by_storage.setdefault(weight.untyped_storage(), {})
+        key = (purpose, weight.dtype, weight.storage_offset(), weight.shape, weight.stride())
+        if key not in made:
+            made[key] = make()
+        return made[key]
+
+    def forget(self, written: list[Tensor]) -> None:
+        for x in filter(is_dense, written):
+            self._by_storage.pop(x.untyped_storage(), None)
+
+
+def quantised_linear(
+    settings: Settings, cache: WeightCache, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Lowering:
+    """`x @ weight.T + bias` by the settings' scheme."""
+    how, chip, dtype = settings.quantisation, settings.chip, x.dtype
+    assert how is not None
+    (n, k), batch = weight.shape, x.shape[:-1]
+    if x.shape[-1] != k:
+        raise invalid(f"shapes {tuple(x.shape)} and {tuple(weight.shape)}")
+    weight_only = how.scheme.endswith("a16")
+    rows = as_array(x.half() if weight_only and dtype == torch.float32 else x, "x").reshape(batch.numel(), k)
+    b, b_scale = cache.get(weight, how.scheme, lambda: _quantised_weight(how, chip, as_array(weight, "weight")))
+
+    def finish(y: Tensor) -> Tensor:
+        return y.to(dtype).resize_(*batch, n)
+
+    if how.mx_formats:
+        a = _in_mx(rows, how.mx_formats[0], how.mx_scale_alg)
+        return one_call(mx_matmul, a, b, bias, finish=finish, chip=chip, out_dtype=dtype)
+    keywords = {"b_scale": b_scale, "kernel": "stock", "chip": chip, "finish": finish}
+    if weight_only:
+        return one_call(quant_matmul, rows, b, bias, group_size=_group_size(how, k), **keywords)
+    codes, a_scale = dynamic_quant(rows, chip=chip)
+    return one_call(quant_matmul, codes, b, bias, a_scale=a_scale, out_dtype=dtype, **keywords)
+
+
+def _quantised_weight(how: Quantisation, chip: Chip, weight: np.ndarray) -> tuple[Any, np.ndarray | None]:
+    """As [k, n]. Integer codes are symmetric and rounded to nearest, with scales [n] or [groups, n] beside them."""
+    if how.mx_formats:
+        return _in_mx(weight, how.mx_formats[1], how.mx_scale_alg).mT, None
+    n, k = weight.shape
+    size, dtype = _group_size(how, k), "int4" if how.scheme == "w4a16" else "int8"
+    codes, scales = dynamic_quant(in_blocks(weight, size) if size else weight, dtype, chip=chip)
+    return codes.reshape(n, -1)[:, :k].T, scales.T
+
+
+def _group_size(how: Quantisation, k: int) -> int | None:
+    return how.group_size if how.group_size and how.group_size < k else None
+
+
+def _in_mx(rows: np.ndarray, format: Format, scale_alg: int) -> MXArray:
+    # The quantiser refuses some short or odd K. Zeros change neither a scale nor a sum.
+    padding = -rows.shape[1] % BLOCK_SIZE if rows.shape[1] else BLOCK_SIZE
+    return mx_quantize(np.pad(rows, ((0, 0), (0, padding))) if padding else rows, format, scale_alg=scale_alg)

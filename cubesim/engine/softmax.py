@@ -10,29 +10,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cubesim.engine import vector_math
-from cubesim.engine.sums import ORDER_CODES, RUN, Adder, adder, lanes, sum_in_pieces, tree
+from cubesim.engine import amla, vector_math
+from cubesim.engine.block_sum import Summing, sum_block, summing
+from cubesim.engine.sums import RUN
 from cubesim.engine.vector_math import VectorUnit, store
 from cubesim.formats.blocks import ceil_div, round_up
-from cubesim.formats.catalog import BFLOAT16, FLOAT32, Rounding
+from cubesim.formats.catalog import FLOAT32
 from cubesim.formats.codec import storage_type
-from cubesim.formats.rounding import Conversion, round_to, round_to_integer
+from cubesim.formats.rounding import Conversion
 from cubesim.hardware.stock.attention import BlockSum
-from cubesim.hardware.stock.vector import Order
 from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.flow import Variable, loop
-from cubesim.jit.loops import call, numba_kernel, pointer
+from cubesim.jit.loops import call, numba_kernel
 from cubesim.jit.memory import Pointer
 from cubesim.jit.records import pack
 from cubesim.jit.target import target
-from cubesim.jit.values import F32, F64, I32, U8, Value, constant, maximum, minimum, vector, where
+from cubesim.jit.values import F32, F64, I32, U8, Value, maximum, vector, where
 
 MAX_BLOCK = 1 << 20  # its scores fit a thread's scratch memory
 # The float32 values that each row carries from block to block.
 PEAK, TOTAL, _PREVIOUS_PEAK, _RESIDUE = range(4)
 STATE_WORDS = 4
-_BY_TREE = ORDER_CODES[Order.TREE]
-_LN2 = float.fromhex("0x1.62e43p-1")  # in float32
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,9 @@ class Scoring:
         return where(hidden, self.hidden_score, score)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Softmax:
-    """What differs between the attention kernels."""
+    """What differs between the attention kernels. Every call looks it up, so it hashes by identity: keep one of each."""
 
     unit: VectorUnit
     scoring: Scoring
@@ -76,9 +74,7 @@ class Pieces:
     weigh: int
     update: int
     rescale: int
-    trees_of_8: int
-    adder: Adder
-    block_sum: int
+    summing: Summing
     weight_bytes: int
 
 
@@ -97,16 +93,15 @@ class Span(NamedTuple):
 
 @cache
 def pieces(softmax: Softmax, masked: bool, biased: bool) -> np.ndarray:
-    unit, weights, amla = softmax.unit, softmax.weights, softmax.amla
+    unit, weights, by_amla = softmax.unit, softmax.weights, softmax.amla
     generated = (
         _score(unit, softmax.scoring, softmax.padding_score, masked, biased),
-        _weigh(unit, weights, amla),
-        _update(unit, softmax.fuses_total, weights if amla else None),
-        _rescale(unit, amla),
-        _trees_of_8(),
+        _weigh(unit, weights, by_amla),
+        _update(unit, softmax.fuses_total, weights if by_amla else None),
+        _rescale(unit, by_amla),
     )
-    score, weigh, update, rescale, trees = (each.address for each in generated)
-    return pack(Pieces(score, weigh, update, rescale, trees, adder(unit), softmax.block_sum, weights.format.bits // 8))
+    score, weigh, update, rescale = (each.address for each in generated)
+    return pack(Pieces(score, weigh, update, rescale, summing(unit, softmax.block_sum), weights.format.bits // 8))
 
 
 @numba_kernel
@@ -126,7 +121,7 @@ def weigh_span(
                 pieces.score, scores + 4 * at, mask + at, bias + 4 * at, length, first, last, span.scale, state, scratch
             )
             call(pieces.weigh, scratch, length, state, weights + pieces.weight_bytes * at)
-            _sum_block(pieces, scratch, length, span.block)
+            sum_block(pieces.summing, scratch, length, span.block)
             call(pieces.update, scratch, state, decays + 4 * (row * blocks + block))
 
 
@@ -139,63 +134,6 @@ def rescale_span(
         for block in range(first_block, blocks):
             product, decay = products + 4 * width * (block * rows + row), decays + 4 * (row * blocks + block)
             call(pieces.rescale, outputs + 4 * width * row, product, width, decay)
-
-
-def _sum_block(pieces: Pieces, values: int, length: int, block: int) -> None:
-    """Sum a block's weights with their padding, in place and into the first."""
-    adder, order, padded = pieces.adder, pieces.block_sum, round_up(length, RUN)
-    x = pointer(values, np.float32)
-    if order == BlockSum.QUARTERS:
-        quarter, zero = ceil_div(block, 4), np.float32(0)
-        q0, q1, q2, q3 = zero, zero, zero, zero
-        for i in range(min(quarter, length)):
-            q0 += x[i]
-            q1 += x[i + quarter] if i + quarter < length else zero
-            q2 += x[i + 2 * quarter] if i + 2 * quarter < length else zero
-            q3 += x[i + 3 * quarter] if i + 3 * quarter < length else zero
-        x[0] = (q0 + q2) + (q1 + q3)
-    elif order == BlockSum.RUNS:
-        if length in (256, 512):
-            tree(adder, values, length)
-        else:
-            sum_in_pieces(adder, _BY_TREE, values, padded, RUN)
-    elif order == BlockSum.WIDE_LANES:
-        for half in range(0, 2 * RUN, RUN):
-            if length == 512:
-                call(adder.add_run, values + 4 * (256 + half), values + 4 * (384 + half), RUN)
-            for start in range(2 * RUN + half, 384 if length == 512 else padded, 2 * RUN):
-                call(adder.add_run, values + 4 * half, values + 4 * start, RUN)
-        tree(adder, values, min(padded, 2 * RUN))
-    elif order == BlockSum.LANES_OR_HALVES and length == 1024:
-        for run in range(16):
-            tree(adder, values + 4 * RUN * run, RUN)
-        for run in range(8):
-            x[run] = x[RUN * run] + x[RUN * (run + 8)]
-        tree(adder, values, 8)
-    elif length < 512:
-        lanes(adder, values, padded)
-    else:
-        last_run = values + 4 * (512 - RUN)
-        call(pieces.trees_of_8, values, last_run)
-        lanes(adder, last_run, padded - (512 - RUN))
-        x[0] = x[512 - RUN]
-
-
-@kernel
-def _trees_of_8() -> Body:
-    """From 512 values to one run, which may overlap them."""
-
-    def body(values: Value, out: Value) -> None:
-        sums = []
-        for run in range(8):
-            x = (Pointer(values, F32) + RUN * run).load(RUN)
-            while x.lanes > 8:
-                x = x.shuffle(range(0, x.lanes, 2)) + x.shuffle(range(1, x.lanes, 2))
-            sums.append(x)
-        for run, x in enumerate(sums):
-            (Pointer(out, F32) + 8 * run).store(x)
-
-    return body
 
 
 def _lanes() -> int:
@@ -231,13 +169,13 @@ def _score(unit: VectorUnit, scoring: Scoring, padding_score: float, masked: boo
 
 
 @kernel
-def _weigh(unit: VectorUnit, rounding: Conversion, amla: bool) -> Body:
+def _weigh(unit: VectorUnit, rounding: Conversion, by_amla: bool) -> Body:
     """Turns a block's scores into weights in place, and writes those rounded."""
     lanes, format = _lanes(), rounding.format
 
     def body(scores: Value, length: Value, state: Value, weights: Value) -> None:
         values, peak = Pointer(scores, F32), Pointer(state, F32)[PEAK]
-        factor = _amla_terms(unit, rounding, peak)[2] if amla else None
+        factor = amla.terms(unit, rounding, peak)[2] if by_amla else None
         for i in loop(0, round_up(length, RUN), lanes):
             weight = unit.exp(unit.sub((values + i).load(lanes), peak))
             (values + i).store(weight)
@@ -255,13 +193,17 @@ def _update(unit: VectorUnit, fused: bool, amla_weights: Conversion | None) -> B
         row, added = Pointer(state, F32), Pointer(block_sum, F32)[0]
         decay = unit.exp(unit.sub(row[_PREVIOUS_PEAK], row[PEAK]))
         row[TOTAL] = unit.mul_add(decay, row[TOTAL], added) if fused else unit.add(unit.mul(decay, row[TOTAL]), added)
-        Pointer(out, F32)[0] = decay if amla_weights is None else _amla_step(unit, amla_weights, row)
+        Pointer(out, F32)[0] = (
+            decay
+            if amla_weights is None
+            else amla.step(unit, amla_weights, row[_PREVIOUS_PEAK], row[PEAK], row + _RESIDUE)
+        )
 
     return body
 
 
 @kernel
-def _rescale(unit: VectorUnit, amla: bool) -> Body:
+def _rescale(unit: VectorUnit, by_amla: bool) -> Body:
     lanes = _lanes()
 
     def body(output: Value, product: Value, width: Value, decay: Value) -> None:
@@ -269,7 +211,7 @@ def _rescale(unit: VectorUnit, amla: bool) -> Body:
         for start, stop, step in ((0, whole, lanes), (whole, width, 1)):
             for i in loop(start, stop, step):
                 old, new = ((Pointer(address, F32) + i).load(step) for address in (output, product))
-                kept = (store(old, (), FLOAT32).bits + factor.bits).view(F32) if amla else unit.mul(old, factor)
+                kept = (store(old, (), FLOAT32).bits + factor.bits).view(F32) if by_amla else unit.mul(old, factor)
                 (Pointer(output, F32) + i).store(unit.add(kept, new))
 
     return body
@@ -281,7 +223,7 @@ def normalise(softmax: Softmax, *codes: Value) -> Value:
     if softmax.amla:
         # Adding to the bit pattern of a zero can leave anything, which the kernel clears by its size.
         output = where(abs(output) <= 1e10, output, 0)
-        total *= _amla_terms(softmax.unit, softmax.weights, peak)[2]
+        total *= amla.terms(softmax.unit, softmax.weights, peak)[2]
     result = softmax.unit.divide(output, total)
     if softmax.zero_hidden_rows:
         result = where(_is_hidden(softmax, total, peak), 0, result)
@@ -298,24 +240,3 @@ def row_sum(softmax: Softmax, *codes: Value) -> Value:
 
 def _is_hidden(softmax: Softmax, total: Value, peak: Value) -> Value:
     return (peak == softmax.scoring.hidden_score) & (total == total)  # NaN scores do not reach the peak
-
-
-def _amla_terms(unit: VectorUnit, weights: Conversion, peak: Value) -> tuple[Value, Value, Value]:
-    """AMLA splits exp(peak) into 2^-n and a factor near 1: n, the factor, and the factor in the weights' format."""
-    inverse = 1 / constant(_LN2, F32)
-    power = round_to_integer(peak * -inverse, Rounding.AWAY)
-    factor = unit.exp((power + peak * inverse) * _LN2)
-    rounding = Rounding.AWAY if weights.format == BFLOAT16 else Rounding.EVEN
-    return power, factor, round_to(factor, weights.format, rounding, weights.saturate)
-
-
-def _amla_step(unit: VectorUnit, weights: Conversion, row: Pointer) -> Value:
-    """The integer that, added to a float32's bits, moves it from the scale of the previous peak to that of the new."""
-    before = row[_PREVIOUS_PEAK]
-    power, factor, rounded = _amla_terms(unit, weights, row[PEAK])
-    previous, current = row[_RESIDUE], unit.divide(factor, rounded)
-    row[_RESIDUE] = where(before == -math.inf, 1, current)
-    correction = (unit.divide(previous, current) - 1) * 1.5 + 1e-6
-    step = (correction + unit.maximum(power - _amla_terms(unit, weights, before)[0], -30)) * 2.0**23
-    step = where(step != step, 0, minimum(maximum(step, -(2.0**31)), 2.0**31 - 128))
-    return round_to_integer(step, Rounding.AWAY).to(I32)

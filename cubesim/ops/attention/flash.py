@@ -19,6 +19,7 @@ from cubesim.jit.threads import abandoned, for_each, thread_count
 from cubesim.jit.values import Value
 from cubesim.ops.attention import traits
 from cubesim.ops.attention.geometry import Geometry, Tile
+from cubesim.ops.attention.heads import each_head
 from cubesim.ops.attention.online_softmax import GATHERED_ELEMENTS, SPAN_SCORES, OnlineSoftmax, Pipeline
 from cubesim.ops.attention.operands import Operands, check_operands
 from cubesim.ops.attention.reference import Formula, exact_attention, softmax_times_values
@@ -112,7 +113,7 @@ def attention(
         roles=roles,
         routes=partial(traits.routes, operands, reference),
         mistakes=partial(traits.mistakes, operands, reference, attention),
-        products=None if statistics else partial(traits.heads, operands),
+        products=None if statistics else partial(each_head, operands),
     )
 
 

@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from cubesim.ops.vector.call import vector_claims
 
 SPAN_SCORES = 1 << 18
 GATHERED_ELEMENTS = 1 << 21  # of paged keys
+_shared_softmax = cache(Softmax)
 _FIRST_STATE = np.array([-math.inf, 0, 0, 0], np.float32)
 
 
@@ -77,7 +78,7 @@ def set_up(chip: Chip, kernel: Kernel, format: Format, scale_bias: bool = False,
         Conversion(FLOAT32) if format == FLOAT32 else chip.cast(format, rounding)
         for rounding in (kernel.weight_rounding, kernel.result_rounding)
     )
-    steps = Softmax(
+    steps = _shared_softmax(
         vector_unit(chip, kernel.working),
         Scoring(kernel.hidden_score, kernel.adds_hidden_score, scale_bias),
         padding_score=kernel.hidden_score if kernel.pads_with_hidden else -math.inf,
@@ -89,11 +90,6 @@ def set_up(chip: Chip, kernel: Kernel, format: Format, scale_bias: bool = False,
         amla=amla,
     )
     return Pipeline(kernel, format, Cube.set_up(chip, (format, format)).writing(kernel.working, FLOAT32), steps)
-
-
-@lru_cache(maxsize=256)
-def _pieces(pipeline: Pipeline, masked: bool, biased: bool) -> np.ndarray:
-    return softmax.pieces(pipeline.softmax, masked, biased)
 
 
 class OnlineSoftmax:
@@ -146,7 +142,7 @@ class OnlineSoftmax:
         """Take in one span. `mask` and `bias` broadcast to [..., heads, queries, keys]; `band` is the first query's."""
         pipeline, rows, keys = self._pipeline, self._rows, k.shape[-2]
         recipe, block, k, v = pipeline.cube.recipe, pipeline.kernel.block, pipeline.rounded(k), pipeline.rounded(v)
-        pieces, count = _pieces(pipeline, mask is not None, bias is not None), ceil_div(keys, block)
+        pieces, count = softmax.pieces(pipeline.softmax, mask is not None, bias is not None), ceil_div(keys, block)
         shape = (*self._q.shape[:-1], keys + RUN)
         scores, weights = np.empty(shape, np.float32), np.empty(shape, v.dtype)
         decays = np.empty((rows, count), np.float32)

@@ -1,14 +1,18 @@
-"""What the engine computes, and the types and tile sizes that follow from it."""
+"""What the engine computes, and the types and panel sizes that follow from it."""
 
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
+from cubesim.engine.integers import products_per_word
 from cubesim.formats.catalog import FLOAT32, FLOAT64, INT32, Format, Rounding, get_format, with_fraction_bits
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Accumulation, Aligned, Fused, Window
 from cubesim.jit.target import target
 from cubesim.jit.values import F32, F64, I32, Type
 
+MX_BLOCK = 32
+BLOCK_EXTRAS = 2  # an MX block that is packed as integers ends in its scale, and in what B's bias adds to its sum
 PANEL_ROWS = 6
 MAX_COLUMNS = 512
 # Elements between rows of accumulators; not a power of two, so that rows fall into different cache sets.
@@ -64,7 +68,7 @@ class Arithmetic:
 
     @property
     def is_exact_in_float32(self) -> bool:
-        """Whether the quick tile runs in float32 and needs no proof."""
+        """Whether the quick kernel runs in float32 and needs no proof."""
         model = self.model
         if not isinstance(model, Window):
             return self.is_fma_chain
@@ -74,23 +78,27 @@ class Arithmetic:
         return self.few_bits and as_gpus_do and in_range and sum_fits_int32
 
     @property
-    def tries_float32(self) -> bool:
-        """Whether to sum in float32 first, and in float64 only where that turns out inexact."""
-        return self.few_bits and isinstance(self.model, Aligned) and not self.model.flush_results
+    def sums_blocks_as_integers(self) -> bool:
+        """Whether MX blocks are small integers times a scale (fp4), so that the int8 dot product can sum them."""
+        model = self.model
+        in_blocks = self.scaled and self.few_bits and not (self.group or 1) % MX_BLOCK
+        return in_blocks and isinstance(model, Aligned) and not model.flush_results
 
     @property
     def minds_tiny_values(self) -> bool:
-        """Whether the quick tile's rounding is wrong for subnormal sums."""
+        """Whether the quick kernel's rounding is wrong for subnormal sums."""
         if self.model is None or self.integer:
             return False
-        return self.tries_float32 or not (self.is_fma_chain or (self.rounds_as_float32 and target().has_avx512))
+        if self.sums_blocks_as_integers:
+            return True
+        return not (self.is_fma_chain or (self.rounds_as_float32 and target().has_avx512))
 
     @property
     def element(self) -> Type:
-        """What packed panels hold. Integers go four to a word."""
-        if self.integer:
+        """What packed panels hold. Integers go several to a word."""
+        if self.integer or self.sums_blocks_as_integers:
             return I32
-        return F32 if self.is_exact_in_float32 or self.tries_float32 else F64
+        return F32 if self.is_exact_in_float32 else F64
 
     @property
     def accumulator(self) -> Type:
@@ -102,7 +110,12 @@ class Arithmetic:
 
     @property
     def products_per_element(self) -> int:
-        return 4 if self.integer else 1
+        return products_per_word() if self.element == I32 else 1
+
+    def packed_length(self, k: Any) -> Any:
+        """The elements that a row or column of this many products takes in a panel."""
+        elements = k // self.products_per_element
+        return elements + k // MX_BLOCK * BLOCK_EXTRAS if self.sums_blocks_as_integers else elements
 
     @property
     def lanes(self) -> int:

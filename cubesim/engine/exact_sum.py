@@ -1,4 +1,4 @@
-"""Exact sums of float64 vectors, for the few results that the tiles cannot prove."""
+"""Exact sums of float64 vectors, for the few results that the quick kernels cannot prove."""
 
 import math
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cubesim.engine.arithmetic import MAX_COLUMNS, Arithmetic, Recipe
-from cubesim.engine.blocking import up
-from cubesim.engine.product import Factor, Product
-from cubesim.engine.views import Bounds, Digit, Strided, View, strided
+from cubesim.engine.layout import Factor
+from cubesim.engine.product import Product
+from cubesim.engine.views import Axis, Bounds, Strided, View, strided
+from cubesim.formats.blocks import round_up
 from cubesim.hardware.accumulation import Window
 from cubesim.jit.elementwise import copy
 
@@ -80,7 +81,7 @@ def correlate_weights(recipe: Recipe, sliding: Sliding, x: np.ndarray, dy: np.nd
 
 @lru_cache(maxsize=512)
 def _forward(recipe: Recipe, sliding: Sliding, x: Strided, w: Strided, bias: Strided | None, out: Strided) -> Product:
-    groups, outputs, channels, *taps = w.digits()
+    groups, outputs, channels, *taps = w.axes()
     arithmetic, block, skipped_group = _without_padding_groups(
         recipe.arithmetic, sliding.channel_block, channels.extent
     )
@@ -90,8 +91,8 @@ def _forward(recipe: Recipe, sliding: Sliding, x: Strided, w: Strided, bias: Str
     start = None
     if bias is not None:
         step = bias.strides[0]
-        pixels = Digit(out.shape[0] * math.prod(out.shape[2:]), 0)
-        start = View.of(bias, [Digit(groups.extent, step * outputs.extent)], [Digit(outputs.extent, step)], [pixels])
+        pixels = Axis(out.shape[0] * math.prod(out.shape[2:]), 0)
+        start = View.of(bias, [Axis(groups.extent, step * outputs.extent)], [Axis(outputs.extent, step)], [pixels])
     patches = _patches(x, sliding, w.shape[2:], out.shape[2:], block)
     return Product(
         arithmetic.swapped(),
@@ -106,7 +107,7 @@ def _forward(recipe: Recipe, sliding: Sliding, x: Strided, w: Strided, bias: Str
 
 @lru_cache(maxsize=128)
 def _weights(recipe: Recipe, sliding: Sliding, x: Strided, dy: Strided, out: Strided) -> Product:
-    outputs, *rest = out.digits()
+    outputs, *rest = out.axes()
     patches = _patches(x, sliding, out.shape[1:], dy.shape[2:], None).transposed()
     result = View.of(out, *_split(outputs, sliding.groups), rest)
     gradient = Factor(_by_channel(dy, sliding.groups), recipe.b_steps)
@@ -119,25 +120,25 @@ def _patches(
     x: Strided, sliding: Sliding, kernel: tuple[int, ...], extents: tuple[int, ...], block: int | None
 ) -> View:
     """The im2col matrix of each group: a row for each K, a column for each output position of each image."""
-    images, channels, *axes = x.digits()
+    images, channels, *axes = x.axes()
     bounds, offset, taps, positions = Bounds(), 0, [], []
     for axis, size, extent, stride, padding, dilation in zip(axes, kernel[1:], extents, *sliding[:3], strict=True):
         move = bounds.add(-padding, (extent - 1) * stride + (size - 1) * dilation - padding, axis.extent)
         offset -= padding * axis.stride
-        taps.append(Digit(size, dilation * axis.stride, dilation * move))
-        positions.append(Digit(extent, stride * axis.stride, stride * move))
+        taps.append(Axis(size, dilation * axis.stride, dilation * move))
+        positions.append(Axis(extent, stride * axis.stride, stride * move))
     groups, _ = _split(channels, sliding.groups)
-    rows = _k_order(Digit(kernel[0], channels.stride), taps, block, bounds)
+    rows = _k_order(Axis(kernel[0], channels.stride), taps, block, bounds)
     return View.of(x, groups, rows, [images, *positions], offset, bounds)
 
 
-def _k_order(channels: Digit, taps: list[Digit], block: int | None, bounds: Bounds) -> list[Digit]:
+def _k_order(channels: Axis, taps: list[Axis], block: int | None, bounds: Bounds) -> list[Axis]:
     if not block:
         return [channels, *taps]
-    padded = up(channels.extent, block)
+    padded = round_up(channels.extent, block)
     move = bounds.add(0, padded - 1, channels.extent)
-    blocks = Digit(padded // block, block * channels.stride, block * move)
-    return [*taps[:-2], blocks, *taps[-2:], Digit(block, channels.stride, move)]
+    blocks = Axis(padded // block, block * channels.stride, block * move)
+    return [*taps[:-2], blocks, *taps[-2:], Axis(block, channels.stride, move)]
 
 
 def _without_padding_groups(
@@ -152,18 +153,18 @@ def _without_padding_groups(
         return arithmetic, None, False
     if block is None or channels >= block or block % group or isinstance(model, Window) or not channels:
         return arithmetic, block, False
-    skipped = up(channels, group) < block
+    skipped = round_up(channels, group) < block
     if channels < group:
         return replace(arithmetic, model=replace(model, group=channels)), channels, skipped
-    return arithmetic, up(channels, group), skipped
+    return arithmetic, round_up(channels, group), skipped
 
 
 def _by_channel(x: Strided, groups: int) -> View:
     """An NC... array as each group's matrix of channels by positions."""
-    images, channels, *positions = x.digits()
+    images, channels, *positions = x.axes()
     return View.of(x, *_split(channels, groups), [images, *positions])
 
 
-def _split(channels: Digit, groups: int) -> tuple[list[Digit], list[Digit]]:
+def _split(channels: Axis, groups: int) -> tuple[list[Axis], list[Axis]]:
     each = channels.extent // groups
-    return [Digit(groups, each * channels.stride)], [Digit(each, channels.stride)]
+    return [Axis(groups, each * channels.stride)], [Axis(each, channels.stride)]

@@ -1,196 +1,215 @@
-"""The one blocked loop nest.
+"""The one blocked loop nest, in numba.
 
-A task is one block of one output matrix. For each stretch of K it packs a block of B, which stays in the L2 cache,
-and runs small panels of A along it. Tasks share nothing and none splits K, so no block size or thread count can
-change a bit.
+A task is one block of one output matrix. For each K block it packs a block of B, which stays in the L2 cache, and runs
+small panels of A along it. With very few rows of A, it streams B's codes instead of packing them. Tasks share nothing
+and none splits K, so no block size or thread count can change a bit.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cubesim.engine.arithmetic import ACCUMULATOR_STRIDE
-from cubesim.engine.fetch import MAX_ROWS
-from cubesim.engine.packing import MX_BLOCK
-from cubesim.engine.proof import SAFE_DEPTH
-from cubesim.engine.views import VIEW_WORDS, ViewRecord
-from cubesim.jit.compiler import Body, kernel
-from cubesim.jit.flow import Variable, call, loop, when
-from cubesim.jit.memory import Pointer
-from cubesim.jit.values import I64, U8, Value, minimum, round_up, where
-
-ARRAYS = ("a", "b", "c", "out", "a_scales", "b_scales")
-# Fetched rows are filled with zeros to a whole number of the widest vectors or panels.
-FETCH_MULTIPLE = 64
+from cubesim.engine.addressing import Block, Rows, locate, matrix_offset
+from cubesim.engine.arithmetic import ACCUMULATOR_STRIDE, MX_BLOCK
+from cubesim.engine.fetch import ROWS_AT_ONCE, Source
+from cubesim.engine.job import FETCH_MULTIPLE, Arrays, Job
+from cubesim.engine.micro_kernel import Panel
+from cubesim.engine.proof import round_to_nearest, run_panel, start_rounding, stream_panel
+from cubesim.engine.ranges import SAFE_K
+from cubesim.engine.store import store
+from cubesim.jit.integers import ceil_div, round_up
+from cubesim.jit.loops import call, clear_bytes, copy_bytes, numba_kernel
 
 
-class Job(NamedTuple):
-    """The words that describe a product to the nest. The `ARRAYS`' view records follow them."""
-
-    quick_tile: Any
-    ragged_tile: Any
-    general_tile: Any
-    exact_tile: Any
-    run_row: Any
-    pack_a: Any
-    pack_b: Any
-    # The kernels that fetch or store the `ARRAYS`; 0 for an array that is absent.
-    a: Any
-    b: Any
-    c: Any
-    out: Any
-    a_scales: Any
-    b_scales: Any
-    tasks: Any
-    rows: Any
-    columns: Any
-    depth: Any
-    down: Any
-    across: Any
-    block_depth: Any
-    slab_rows: Any  # rows of A fetched at once
-    tile_rows: Any
-    panel_columns: Any
-    accumulator_size: Any
-    # Byte distances between rows, or between B's panels.
-    a_stride: Any
-    b_stride: Any
-    out_stride: Any  # 0 unless the output holds the accumulators as they are, in evenly spaced rows
-    a_code_bytes: Any
-    b_code_bytes: Any
-    scale_bytes: Any
-    a_row_bytes: Any
-    b_k_bytes: Any  # for each `MAX_ROWS` of K within a panel
-    b_panel_bytes: Any
-    # Byte offsets into a thread's scratch memory.
-    a_codes: Any
-    b_codes: Any
-    scale_codes: Any
-    a_panel: Any
-    b_block: Any
-    initial: Any
-    updated: Any
-    accumulators: Any
-    storage: Any
+class _Task(NamedTuple):
+    scratch: int
+    data: Arrays
+    matrices: Arrays  # where the task's own matrices start
+    block: Block
+    direct: int  # the address of its block of the output, if micro-kernels can write there, or else 0
 
 
-class _Task:
-    def __init__(self, words: Pointer, scratch: Value, arrays: tuple[Value, ...], index: Value, resumed: Value) -> None:
-        self.words, self.scratch = words, scratch
-        self.job = job = _read_job(words)
-        self._arrays = dict(zip(ARRAYS, arrays, strict=True))
-        self.batch = index // (job.across * job.down)
-        self.row, self.rows = _share(job.rows, job.tile_rows, job.down, index % job.down)
-        self.column, self.columns = _share(job.columns, job.panel_columns, job.across, index // job.down % job.across)
-        self.fetched_columns = round_up(self.columns, FETCH_MULTIPLE)
+class _KBlock(NamedTuple):
+    first: int
+    length: int
+
+
+@numba_kernel
+def nest(piece: int, scratch: int, job: Job, piece_tasks: int, first_k: int, last_k: int, data: Arrays) -> None:
+    """Run a piece's tasks over a range of K. One task's K may be taken in several calls with the same scratch."""
+    grid = job.grid
+    clear_bytes(scratch + job.scratch.initial, grid.panel_rows * _accumulator_stride(job))
+    for index in range(piece * piece_tasks, min((piece + 1) * piece_tasks, grid.tasks)):
+        task = _task(job, scratch, data, index)
         # Until a task meets an extreme value, its accumulators cannot be extreme either and need no check.
-        self.met_extreme = Variable(resumed)
-        self.output = self._direct_output()
-
-    def _direct_output(self) -> Value:
-        """The address of the task's block of the output if tiles can write there themselves, or else 0."""
-        job, address = self.job, Variable(0)
-        with when(job.out_stride != 0), when(self.columns % job.panel_columns == 0):
-            view = ViewRecord(self._record("out"))
-            first, last = (view.columns.locate(column)[0] for column in (self.column, self.column + self.columns - 1))
-            corner = self._arrays["out"] + view.start_of(self.batch) + self.row * job.out_stride + first
-            address.value = where(last - first == (self.columns - 1) * job.accumulator_size, corner, 0)
-        return address.value
-
-    def _record(self, array: str) -> Value:
-        return (self.words + (len(Job._fields) + ARRAYS.index(array) * VIEW_WORDS)).address
-
-    def move(self, array: str, *block: Value) -> Value:
-        """Fetch or store a block of an array, if there is such an array."""
-        result = Variable(0)
-        with when(getattr(self.job, array) != 0):
-            result.value = call(getattr(self.job, array), self._record(array), self._arrays[array], self.batch, *block)
-        return result.value
-
-    def codes(self, array: str, *block: Value) -> tuple[Value, Value]:
-        """Where a block of `a` or `b` can be read, and the distance between its rows."""
-        buffer, row_bytes = self.scratch + getattr(self.job, f"{array}_codes"), getattr(self.job, f"{array}_code_bytes")
-        lent = self.move(array, *block, buffer, row_bytes)
-        return where(lent == 0, buffer, lent), where(lent == 0, row_bytes, getattr(self.job, f"{array}_stride"))
-
-    def pack_b(self, k: Value, depth: Value) -> Value:
-        job, extreme = self.job, Variable(0)
-        scales, columns = (self.scratch + job.scale_codes, job.scale_bytes), (self.column, self.fetched_columns)
-        for done in loop(0, depth, MAX_ROWS):
-            count = minimum(depth - done, MAX_ROWS)
-            codes = self.codes("b", k + done, count, *columns)
-            self.move("b_scales", (k + done) // MX_BLOCK, count // MX_BLOCK, *columns, *scales)
-            block = self.scratch + job.b_block + done // MAX_ROWS * job.b_k_bytes
-            extreme.value |= call(job.pack_b, *codes, *scales, count, self.columns, block, job.b_panel_bytes)
-        return extreme.value
-
-    def run_stretch(self, k: Value, depth: Value) -> None:
-        job, scales = self.job, self.scratch + self.job.scale_codes
-        b_extreme = self.pack_b(k, depth)
-        for slab in loop(0, self.rows, job.slab_rows):
-            slab_rows = minimum(self.rows - slab, job.slab_rows)
-            rows = (self.row + slab, round_up(slab_rows, job.tile_rows))
-            codes, code_bytes = self.codes("a", *rows, k, round_up(depth, FETCH_MULTIPLE))
-            self.move("a_scales", *rows, k // MX_BLOCK, depth // MX_BLOCK, scales, job.scale_bytes)
-            for row in loop(0, slab_rows, job.tile_rows):
-                a_extreme = call(
-                    job.pack_a, codes + row * code_bytes, code_bytes, scales + row * job.scale_bytes,
-                    job.scale_bytes, job.tile_rows, depth, self.scratch + job.a_panel, job.a_row_bytes,
-                )  # fmt: skip
-                self.run_panel(slab + row, minimum(slab_rows - row, job.tile_rows), k, depth, a_extreme | b_extreme)
-
-    def run_panel(self, row: Value, rows: Value, k: Value, depth: Value, extreme: Value) -> None:
-        job, scratch, row_bytes = self.job, self.scratch, ACCUMULATOR_STRIDE * self.job.accumulator_size
-        initial, updated = scratch + job.initial, scratch + job.updated
-        kept = scratch + job.accumulators + row * row_bytes
-        with when(k == 0):
-            self.move("c", self.row + row, job.tile_rows, self.column, self.fetched_columns, initial, row_bytes)
-        check = where(k == 0, job.c != 0, self.met_extreme.value | (k + depth > SAFE_DEPTH))
-        finished = k + depth == job.depth
-        direct = finished & (self.output != 0) & (rows == job.tile_rows)
-        in_place = ~finished & (job.exact_tile == 0)  # a proof needs the accumulators from before
-        after = where(direct, self.output + row * job.out_stride, where(in_place, kept, updated))
-        after_row_bytes = where(direct, job.out_stride, row_bytes)
-        found = call(
-            job.run_row, self.words.address, scratch + job.a_panel, job.a_row_bytes, scratch + job.b_block,
-            job.b_panel_bytes, where(k == 0, initial, kept), after, after_row_bytes, rows, self.columns, depth, extreme,
-            check.to(I64), scratch + job.storage,
-        )  # fmt: skip
-        self.met_extreme.value |= found != 0
-        with when(
-            finished & (~direct | (found != 0))
-        ):  # only extreme values can give a NaN, whose bits the store settles
-            self.move("out", self.row + row, rows, self.column, self.columns, after, after_row_bytes)
-        with when(~finished & ~in_place):
-            for each in loop(0, job.tile_rows):
-                source = Pointer(updated + each * row_bytes, U8)
-                Pointer(kept + each * row_bytes, U8).copy_from(source, self.fetched_columns * job.accumulator_size)
+        met_extreme = first_k > 0
+        for k in range(first_k, last_k, grid.k_block):
+            ks = _KBlock(k, min(last_k - k, grid.k_block))
+            b_extreme = 0 if job.kernels.streaming else _pack_b(job, task, ks, task.block.column, task.block.columns)
+            for slab in range(0, task.block.rows, grid.slab_rows):
+                slab_rows = min(task.block.rows - slab, grid.slab_rows)
+                codes, scales = _fetch_a(job, task, ks, slab, round_up(slab_rows, grid.panel_rows))
+                for row in range(0, slab_rows, grid.panel_rows):
+                    a_codes = Rows(codes.address + row * codes.stride, codes.stride)
+                    a_scales = Rows(scales.address + row * scales.stride, scales.stride)
+                    a_panel = Rows(scratch + job.scratch.a_panel, job.a.packed_stride)
+                    extreme = b_extreme | call(job.a.packer, a_codes, a_scales, grid.panel_rows, ks.length, a_panel)
+                    rows = min(slab_rows - row, grid.panel_rows)
+                    met_extreme |= _run_rows(job, task, ks, slab + row, rows, extreme, met_extreme)
 
 
-def _share(length: Value, unit: Value, parts: Value, part: Value) -> tuple[Value, Value]:
+def _task(job: Job, scratch: int, data: Arrays, index: int) -> _Task:
+    grid, out = job.grid, job.output.destination.geometry
+    batch, row, rows, column, columns = index, 0, grid.rows, 0, grid.columns
+    if grid.down * grid.across > 1:  # spares batches of small matrices the divisions
+        batch = index // (grid.down * grid.across)
+        row, rows = _share(grid.rows, grid.panel_rows, grid.down, index % grid.down)
+        column, columns = _share(grid.columns, job.kernels.panel_columns, grid.across, index // grid.down % grid.across)
+    matrices = Arrays(
+        data.a + matrix_offset(job.a.codes.geometry, batch),
+        data.b + matrix_offset(job.b.codes.geometry, batch),
+        data.c + matrix_offset(job.output.start.geometry, batch),
+        data.out + matrix_offset(out, batch),
+        data.a_scales + matrix_offset(job.a.scales.geometry, batch),
+        data.b_scales + matrix_offset(job.b.scales.geometry, batch),
+    )
+    direct = 0
+    if job.output.direct_stride and columns % job.kernels.panel_columns == 0:
+        first, last = locate(out.columns, column).offset, locate(out.columns, column + columns - 1).offset
+        if last - first == (columns - 1) * out.item_size:
+            direct = matrices.out + row * job.output.direct_stride + first
+    return _Task(scratch, data, matrices, Block(row, rows, column, columns), direct)
+
+
+def _share(length: int, unit: int, parts: int, part: int) -> tuple[int, int]:
     """The start and size of one of `parts` nearly equal runs of whole units."""
-    start, stop = Variable(0), Variable(length)
-    with when(parts > 1):  # spares batches of small matrices the divisions
-        units = (length + unit - 1) // unit
-        start.value, stop.value = (minimum(edge * units // parts * unit, length) for edge in (part, part + 1))
-    return start.value, stop.value - start.value
+    units = ceil_div(length, unit)
+    start, stop = min(part * units // parts * unit, length), min((part + 1) * units // parts * unit, length)
+    return start, stop - start
 
 
-def _read_job(words: Pointer) -> Job:
-    return Job(*(words[i] for i in range(len(Job._fields))))
+def _accumulator_stride(job: Job) -> int:
+    return ACCUMULATOR_STRIDE * job.output.destination.accumulator_size
 
 
-@kernel
-def nest_kernel() -> tuple[Body, int]:
-    """Runs a piece's tasks over a range of K. One task's K may be taken in several calls with the same scratch."""
+def _fetched(source: Source, data: int, matrix: int, block: Block, buffer: Rows) -> Rows:
+    """A block as dense rows: in place if it is that already, or else copied to the buffer."""
+    view = source.geometry
+    if (
+        source.row_stride
+        and block.row + block.rows <= view.rows.size
+        and block.column + block.columns <= view.columns.size
+    ):
+        return Rows(matrix + block.row * source.row_stride + block.column * view.item_size, source.row_stride)
+    call(source.fetch, source, data, matrix, block, buffer)
+    return buffer
 
-    def nest(
-        piece: Value, scratch: Value, record: Value, piece_tasks: Value, first_k: Value, last_k: Value, *arrays: Value
-    ) -> None:
-        words = Pointer(record, I64)
-        job = _read_job(words)
-        Pointer(scratch + job.initial, U8).clear(job.tile_rows * ACCUMULATOR_STRIDE * job.accumulator_size)
-        for index in loop(piece * piece_tasks, minimum((piece + 1) * piece_tasks, job.tasks)):
-            task = _Task(words, scratch, arrays, index, resumed=first_k > 0)
-            for k in loop(first_k, last_k, job.block_depth):
-                task.run_stretch(k, minimum(last_k - k, job.block_depth))
 
-    return nest, 6 + len(ARRAYS)
+def _fetch_a(job: Job, task: _Task, ks: _KBlock, row: int, rows: int) -> tuple[Rows, Rows]:
+    """The codes and the scale bytes of some of the task's rows."""
+    a, top = job.a, task.block.row + row
+    codes, scales = (
+        Rows(task.scratch + job.scratch.a_codes, a.code_stride),
+        Rows(task.scratch + job.scratch.a_scales, a.scale_stride),
+    )
+    if a.scales.fetch:
+        blocks = Block(top, rows, ks.first // MX_BLOCK, ks.length // MX_BLOCK)
+        scales = _fetched(a.scales, task.data.a_scales, task.matrices.a_scales, blocks, scales)
+    block = Block(top, rows, ks.first, round_up(ks.length, a.k_multiple))
+    return _fetched(a.codes, task.data.a, task.matrices.a, block, codes), scales
+
+
+def _fetch_b(job: Job, task: _Task, ks: _KBlock, column: int, columns: int) -> Rows:
+    """The codes of some columns. Their scale bytes go to the scratch memory."""
+    b, columns = job.b, round_up(columns, job.b.column_multiple)
+    if b.scales.fetch:
+        blocks = Block(ks.first // MX_BLOCK, ks.length // MX_BLOCK, column, columns)
+        scales = Rows(task.scratch + job.scratch.b_scales, b.scale_stride)
+        call(b.scales.fetch, b.scales, task.data.b_scales, task.matrices.b_scales, blocks, scales)
+    block = Block(ks.first, ks.length, column, columns)
+    if b.k_major:
+        block = Block(column, columns, ks.first, round_up(ks.length, b.k_multiple))
+    return _fetched(
+        b.codes, task.data.b, task.matrices.b, block, Rows(task.scratch + job.scratch.b_codes, b.code_stride)
+    )
+
+
+def _pack_b(job: Job, task: _Task, ks: _KBlock, first_column: int, columns: int) -> int:
+    """Pack in parts of a few stored rows, which stay in the cache after their fetch. Returns whether any is extreme."""
+    b, extreme, scales = job.b, 0, task.scratch + job.scratch.b_scales
+    part_k, part_columns = (ks.length, FETCH_MULTIPLE) if b.k_major else (ROWS_AT_ONCE, columns)
+    for k in range(0, ks.length, part_k):
+        for column in range(0, columns, part_columns):
+            length, width = min(ks.length - k, part_k), min(columns - column, part_columns)
+            codes = _fetch_b(job, task, _KBlock(ks.first + k, length), first_column + column, width)
+            place = column // job.kernels.panel_columns * b.packed_stride + k // ROWS_AT_ONCE * b.packed_part
+            panels = Rows(task.scratch + job.scratch.b_block + place, b.packed_stride)
+            extreme |= call(b.packer, codes, scales, length, width, panels)
+    return extreme
+
+
+def _run_rows(job: Job, task: _Task, ks: _KBlock, row: int, rows: int, extreme: int, met_extreme: bool) -> bool:
+    """Take the packed panel of A along the task's columns. Returns whether any value was extreme."""
+    output, block, stride = job.output, task.block, _accumulator_stride(job)
+    kept, updated = task.scratch + job.scratch.kept + row * stride, task.scratch + job.scratch.updated
+    fetched_columns = round_up(block.columns, FETCH_MULTIPLE)
+    before, doubtful = kept, met_extreme or ks.first + ks.length > SAFE_K
+    if ks.first == 0:
+        before, doubtful = task.scratch + job.scratch.initial, output.start.fetch != 0
+        if doubtful:
+            start = Block(block.row + row, job.grid.panel_rows, block.column, fetched_columns)
+            call(output.start.fetch, output.start, task.data.c, task.matrices.c, start, Rows(before, stride))
+    if doubtful and output.range_check:
+        extreme |= call(output.range_check, before, rows, block.columns)
+
+    finished = ks.first + ks.length == job.grid.k
+    direct = finished and task.direct != 0 and rows == job.grid.panel_rows
+    in_place = not finished and not job.kernels.exact  # a proof needs the accumulators from before
+    after = Rows(kept if in_place else updated, stride)
+    if direct:
+        after = Rows(task.direct + row * output.direct_stride, output.direct_stride)
+    extreme |= _run_columns(job, task, ks, before, after, rows, extreme)
+
+    if finished and (extreme or not direct):  # only extreme values can give a NaN, whose bits the store settles
+        store(output.destination, task.matrices.out, Block(block.row + row, rows, block.column, block.columns), after)
+    if not finished and not in_place:
+        for i in range(job.grid.panel_rows):
+            copy_bytes(kept + i * stride, updated + i * stride, fetched_columns * output.destination.accumulator_size)
+    return extreme != 0
+
+
+def _run_columns(job: Job, task: _Task, ks: _KBlock, before: int, after: Rows, rows: int, extreme: int) -> int:
+    """Returns whether B turned out to have extreme values."""
+    kernels, scratch, size = job.kernels, task.scratch, job.output.destination.accumulator_size
+    a, scales = Rows(scratch + job.scratch.a_panel, job.a.packed_stride), scratch + job.scratch.b_scales
+    found = 0
+    start_rounding(kernels, extreme)
+    part = FETCH_MULTIPLE if kernels.streaming else task.block.columns
+    for first in range(0, task.block.columns, part):
+        columns, b_extreme = min(task.block.columns - first, part), 0
+        if kernels.streaming:
+            codes = _fetch_b(job, task, ks, task.block.column + first, columns)
+            to = Rows(after.address + first * size, after.stride)
+            if not extreme and stream_panel(
+                kernels, Panel(a, codes, scales, before + first * size, to, rows, columns, ks.length, 0)
+            ):
+                continue
+            round_to_nearest()
+            b_extreme = _pack_b(job, task, ks, task.block.column + first, columns)
+            found |= b_extreme
+            start_rounding(kernels, extreme | b_extreme)
+        b = scratch + job.scratch.b_block
+        for column in range(first, first + columns, kernels.panel_columns):
+            to, width = (
+                Rows(after.address + column * size, after.stride),
+                min(first + columns - column, kernels.panel_columns),
+            )
+            panel = Panel(
+                a, Rows(b, 0), 0, before + column * size, to, rows, width, ks.length, scratch + job.scratch.storage
+            )
+            run_panel(kernels, panel, extreme | b_extreme)
+            b += job.b.packed_stride
+        if b_extreme:
+            round_to_nearest()
+            start_rounding(kernels, extreme)
+    if kernels.exact:
+        round_to_nearest()
+    return found

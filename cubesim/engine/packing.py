@@ -1,161 +1,125 @@
-"""From fetched bits to the panels that tiles read: decoding, operand rounding and MX scaling.
+"""From fetched codes to the panels that micro-kernels read: decoding, operand rounding and MX scaling.
 
 An A panel is a few rows, each contiguous along K. A B block is a series of panels, each holding `panel_columns`
-columns for every K in turn. A packer returns whether it met an extreme value, which only the general tile can take.
+columns for every K in turn. A packer returns whether it met an extreme value.
 """
 
-from dataclasses import dataclass
-
-from cubesim.engine.arithmetic import Arithmetic
-from cubesim.engine.integers import BYTE_BIAS, dot4, has_unsigned_dot
-from cubesim.formats.catalog import E8M0, FLOAT64, Format
-from cubesim.formats.codec import decode, decode_integer, storage_type
-from cubesim.formats.convert import convert_value
-from cubesim.formats.rounding import Conversion
+from cubesim.engine.addressing import Rows
+from cubesim.engine.arithmetic import MX_BLOCK
+from cubesim.engine.integers import BYTE_BIAS, a_words, b_words, dot, has_biased_dot
+from cubesim.engine.operands import CodeReader, Decoding, scale_codes
+from cubesim.engine.ranges import OPERAND_EXPONENTS, RangeWatch
+from cubesim.formats.catalog import FLOAT32, FLOAT64
+from cubesim.formats.codec import storage_type
 from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.flow import Variable, loop
+from cubesim.jit.integers import ceil_div
 from cubesim.jit.memory import Pointer
 from cubesim.jit.target import target
-from cubesim.jit.values import F32, I32, U8, Type, Value, constant, maximum, minimum
-
-MX_BLOCK = 32
-
-# Within these, no product or sum of a panel can overflow float32 or have a bit below its normal range.
-_OPERAND_RANGE = (2.0**-40, 2.0**45)
-ACCUMULATOR_RANGE = (2.0**-100, 2.0**126)
+from cubesim.jit.values import F32, F64, I32, U8, Value, constant, minimum, where
 
 
-class RangeWatch:
-    """Tells whether any float that it has seen is NaN, too large, or too small without being zero."""
+class _Packer:
+    """Finishes vectors of panel elements, watching their range."""
 
-    def __init__(self, type: Type, lanes: int, watch_low: bool) -> None:
-        self._type, self._word, self._watch_low = type, Type("u", type.bits), watch_low
-        self._largest = Variable(constant(0, self._word, lanes))
-        self._below_smallest = Variable(constant(-1, self._word, lanes))
+    def __init__(self, decoding: Decoding, lanes: int) -> None:
+        self._arithmetic = arithmetic = decoding.arithmetic
+        wide = arithmetic.element == F64 and (decoding.scaled or (decoding.format == FLOAT64 and not decoding.steps))
+        self._type = F64 if wide else F32
+        self._watch = RangeWatch(arithmetic, FLOAT64 if wide else FLOAT32, OPERAND_EXPONENTS, lanes)
 
-    def see(self, x: Value) -> None:
-        size = abs(x).view(self._word)
-        self._largest.value = maximum(self._largest.value, size)
-        if self._watch_low:
-            self._below_smallest.value = minimum(self._below_smallest.value, size - 1)  # zero wraps to the top
-
-    def outside(self, limits: tuple[float, float]) -> Value:
-        low, high = (constant(limit, self._type).view(self._word) for limit in limits)
-        return ((self._largest.value >= high) | (self._below_smallest.value < low - 1)).any()
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How one operand is packed."""
-
-    arithmetic: Arithmetic
-    format: Format
-    steps: tuple[Conversion, ...]
-    scaled: bool
-
-
-class _Decoder:
-    """Turns vectors of codes into panel elements, watching their range."""
-
-    def __init__(self, packing: Packing) -> None:
-        self._packing, arithmetic = packing, packing.arithmetic
-        self.lanes = target().vector_bytes // 4
-        wide = packing.scaled or (packing.format == FLOAT64 and not packing.steps)
-        self._type = arithmetic.element if wide else F32
-        self._watch = RangeWatch(self._type, self.lanes, arithmetic.minds_tiny_values)
-
-    def scale(self, code: Value) -> Value:
-        return decode(code, E8M0).to(self._type)
-
-    def element(self, codes: Pointer, scale: Value | None) -> Value:
-        value = convert_value(decode(codes.load(self.lanes), self._packing.format), self._packing.steps)
+    def element(self, value: Value, scale: Value | None) -> Value:
+        if self._arithmetic.element == I32:
+            return value
         if scale is not None:
-            value = value.to(self._type) * scale
-        if self._packing.arithmetic.model is not None:
+            value = value.to(self._type) * scale.to(self._type)
+        if self._arithmetic.model is not None:
             self._watch.see(value.to(self._type))
-        return value.to(self._packing.arithmetic.element)
+        return value.to(self._arithmetic.element)
+
+    def block_scale(self, scale: Value, all_zero: Value) -> Value:
+        """The word for the scale of a block of integers. A block of zeros has a tiny one, which is not extreme."""
+        scale = where(all_zero, scale * 0, scale)
+        self._watch.see(scale)
+        return scale.bits
 
     def met_extreme(self) -> Value:
-        return self._watch.outside(_OPERAND_RANGE)
+        return self._watch.met_extreme()
 
 
 @kernel
-def a_packer(packing: Packing) -> Body:
-    arithmetic, code_type = packing.arithmetic, storage_type(packing.format)
+def a_packer(decoding: Decoding) -> Body:
+    arithmetic, lanes = decoding.arithmetic, target().vector_bytes // 4
 
-    def pack(
-        codes: Value, code_bytes: Value, scales: Value, scale_bytes: Value, rows: Value, depth: Value,
-        panel: Value, row_bytes: Value,
-    ) -> Value | None:  # fmt: skip
-        decoder = None if arithmetic.integer else _Decoder(packing)
+    def pack(codes: Rows, scales: Rows, rows: Value, k: Value, panel: Rows) -> Value:
+        packer = _Packer(decoding, 1 if arithmetic.element == I32 else lanes)
         for row in loop(0, rows):
-            source = Pointer(codes + row * code_bytes, code_type)
-            destination = Pointer(panel + row * row_bytes, arithmetic.element)
-            if decoder is None:
-                _pack_integer_row(packing, source, destination, depth)
+            source = Pointer(codes.address + row * codes.stride, storage_type(decoding.format))
+            to = Pointer(panel.address + row * panel.stride, arithmetic.element)
+            if arithmetic.integer:
+                _pack_integer_row(decoding, source, to, k)
                 continue
-            run = MX_BLOCK if packing.scaled else decoder.lanes
-            for k in loop(0, depth, run):
-                scale = decoder.scale(Pointer(scales + row * scale_bytes, U8)[k // run]) if packing.scaled else None
-                for i in range(0, run, decoder.lanes):
-                    (destination + (k + i)).store(decoder.element(source + (k + i), scale))
-        return None if decoder is None else decoder.met_extreme()
+            run = MX_BLOCK if decoding.scaled else lanes
+            for first in loop(0, k, run):
+                scale = None
+                if decoding.scaled:
+                    scale = decoding.scale(Pointer(scales.address + row * scales.stride, U8)[first // MX_BLOCK])
+                if scale is not None and arithmetic.sums_blocks_as_integers:
+                    values = decoding.integers((source + first).load(MX_BLOCK))
+                    _pack_integer_block(
+                        values, packer.block_scale(scale, (values == 0).all()), to + arithmetic.packed_length(first)
+                    )
+                    continue
+                for i in range(0, run, lanes):
+                    (to + (first + i)).store(packer.element(decoding.value((source + (first + i)).load(lanes)), scale))
+        return packer.met_extreme()
 
     return pack
+
+
+def _pack_integer_row(decoding: Decoding, source: Pointer, to: Pointer, k: Value) -> None:
+    """Copy a row, and put after it what B's bias adds to each of its sums."""
+    arithmetic = decoding.arithmetic
+    lanes, per_word = arithmetic.lanes, arithmetic.products_per_element
+    excess = Variable(constant(0, I32, lanes))
+    for word in loop(0, k // per_word, lanes):
+        words = a_words(decoding.integers((source + per_word * word).load(per_word * lanes)))
+        (to + word).store(words)
+        if has_biased_dot():
+            excess.value = dot(excess.value, words, constant(BYTE_BIAS, I32, lanes))
+    to[k // per_word] = excess.value.sum()
+
+
+def _pack_integer_block(values: Value, scale: Value, to: Pointer) -> None:
+    words = a_words(values)
+    to.store(words)
+    to[words.lanes] = scale
+    # Less what B's bias adds. Summed as unsigned bytes, which x86 does in one instruction.
+    to[words.lanes + 1] = 128 * (128 * MX_BLOCK - (values.view(U8) ^ 128).to(I32).sum()) if has_biased_dot() else 0
 
 
 @kernel
-def b_packer(packing: Packing) -> Body:
-    arithmetic, code_type = packing.arithmetic, storage_type(packing.format)
-    width = arithmetic.panel_columns
+def b_packer(decoding: Decoding) -> Body:
+    arithmetic, width = decoding.arithmetic, decoding.arithmetic.panel_columns
 
-    def pack(
-        codes: Value, code_bytes: Value, scales: Value, scale_bytes: Value, depth: Value, columns: Value,
-        block: Value, panel_bytes: Value,
-    ) -> Value | None:  # fmt: skip
-        decoder = None if arithmetic.integer else _Decoder(packing)
+    def pack(codes: Rows, scales: Value, k: Value, columns: Value, panels: Rows) -> Value:
+        packer = _Packer(decoding, width)
         for column in loop(0, columns, width):
-            panel = Pointer(block + column // width * panel_bytes, arithmetic.element)
-
-            def source(k: Value, column: Value = column) -> Pointer:
-                return Pointer(codes + k * code_bytes, code_type) + column
-
-            if decoder is None:
-                for quad in loop(0, depth // 4):
-                    (panel + quad * width).store(_quads(packing, [source(4 * quad + i) for i in range(4)]))
-                continue
-            offsets = range(0, width, decoder.lanes)
-            run = MX_BLOCK if packing.scaled else depth
-            for first in loop(0, depth, run):
-                scale_row = Pointer(scales + first // MX_BLOCK * scale_bytes, U8) + column
-                factors = [
-                    decoder.scale((scale_row + i).load(decoder.lanes)) if packing.scaled else None for i in offsets
-                ]
-                for k in loop(first, first + run):
-                    for i, factor in zip(offsets, factors, strict=True):
-                        (panel + (k * width + i)).store(decoder.element(source(k) + i, factor))
-        return None if decoder is None else decoder.met_extreme()
+            panel = Pointer(panels.address + column // width * panels.stride, arithmetic.element)
+            reader = CodeReader(decoding, codes, column, width)
+            run = MX_BLOCK if decoding.scaled else reader.line_length
+            for first in loop(0, k, run):
+                reader.prepare(first)
+                scale = decoding.scale(scale_codes(scales, first, column, width)) if decoding.scaled else None
+                to, nonzero = Variable(arithmetic.packed_length(first) * width), Variable(constant(0, I32, width))
+                for index in loop(0, ceil_div(minimum(k - first, run), reader.k_per_read)):
+                    for row in reader.read(first, index):
+                        (panel + to.value).store(packer.element(row, scale))
+                        to.value += width
+                        if arithmetic.sums_blocks_as_integers:
+                            nonzero.value |= row ^ b_words(constant(0, I32, width))[0]
+                if scale is not None and arithmetic.sums_blocks_as_integers:
+                    (panel + to.value).store(packer.block_scale(scale, nonzero.value == 0))
+        return packer.met_extreme()
 
     return pack
-
-
-def _pack_integer_row(packing: Packing, source: Pointer, destination: Pointer, depth: Value) -> None:
-    """Copy a row, and put after it what B's bias adds to each of its sums."""
-    lanes = packing.arithmetic.lanes
-    excess = Variable(constant(0, I32, lanes))
-    for word in loop(0, depth // 4, lanes):
-        quads = decode_integer((source + 4 * word).load(4 * lanes), packing.format).view(I32)
-        (destination + word).store(quads)
-        if has_unsigned_dot():
-            excess.value = dot4(excess.value, quads, constant(BYTE_BIAS, I32, lanes))
-    destination[depth // 4] = excess.value.sum()
-
-
-def _quads(packing: Packing, rows: list[Pointer]) -> Value:
-    """Four consecutive K of each column, as one word."""
-    width = packing.arithmetic.panel_columns
-    first, second, third, fourth = (decode_integer(row.load(width), packing.format) for row in rows)
-    both = range(2 * width)
-    order = [row * width + column for column in range(width) for row in range(4)]
-    quads = first.shuffle(both, second).shuffle(order, third.shuffle(both, fourth)).view(I32)
-    return quads ^ BYTE_BIAS if has_unsigned_dot() else quads

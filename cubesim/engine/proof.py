@@ -1,160 +1,164 @@
-"""Run a row of tiles, and prove each result to be the model's.
+"""Run micro-kernels, and prove each result to be the model's. numba compiles this with the nest.
 
-Products are exact in float64, but sums need not be. So a tile runs with the CPU rounding upwards:
+Products are exact in float64, but sums need not be. So a kernel runs with the CPU rounding upwards:
 
 1. If the inexact flag is still clear afterwards, nothing rounded and the result is exact.
-2. Otherwise the tile runs again, rounding downwards. A step never decreases when its inputs increase, so the two
+2. Otherwise the kernel runs again, rounding downwards. A step never decreases when its inputs increase, so the two
    runs enclose the model's result: where they agree, they are it.
 3. What remains, such as a tie hidden below float64, is redone with exact sums.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import IntEnum, auto
 
+import numpy as np
+
+from cubesim.engine.addressing import Rows
 from cubesim.engine.arithmetic import ACCUMULATOR_STRIDE, PANEL_ROWS, Arithmetic
-from cubesim.engine.packing import ACCUMULATOR_RANGE, RangeWatch
+from cubesim.engine.micro_kernel import Panel
 from cubesim.hardware.accumulation import Aligned
-from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.floatenv import Direction, set_direction, was_inexact
-from cubesim.jit.flow import Variable, branch, call, loop, when
-from cubesim.jit.memory import Pointer, local_array
+from cubesim.jit.loops import Inline, address_of, call, stack
+from cubesim.jit.memory import Pointer
 from cubesim.jit.target import target
-from cubesim.jit.values import BOOL, F32, I32, I64, U32, Value, constant, maximum, minimum, vector, where
+from cubesim.jit.values import F32, I32, Value, constant, vector
 
-# Below this, no stretch of K that fits a panel can reach int32's limits.
-_INTEGER_HEADROOM = 2**30
-# This many ordinary products cannot take ordinary accumulators to their limits.
-SAFE_DEPTH = 2**15
-
-
-@kernel
-def row_kernel(arithmetic: Arithmetic) -> Body:
-    """Returns whether the row has extreme values.
-
-    `tiles` lists the addresses of the quick tile, the quick tile for a ragged panel, the general and the exact one.
-    """
-    width, size = arithmetic.panel_columns, arithmetic.accumulator.size
-
-    def run_row(
-        tiles: Value, a: Value, a_row_bytes: Value, b: Value, panel_bytes: Value, before: Value, after: Value,
-        after_row_bytes: Value, rows: Value, columns: Value, depth: Value, extreme_operands: Value,
-        check_before: Value, storage: Value,
-    ) -> Value:  # fmt: skip
-        quick, ragged, general, exact = (Pointer(tiles, I64)[i] for i in range(4))
-        found = Variable(extreme_operands != 0)
-        with when(check_before != 0):
-            found.value |= _extreme_accumulators(arithmetic, before, rows, columns)
-        extreme = found.value
-        lower = local_array(F32, PANEL_ROWS * ACCUMULATOR_STRIDE)
-        proves = arithmetic.accumulator == F32
-        if proves:
-            with when(extreme | (not arithmetic.is_exact_in_float32)):
-                set_direction(Direction.UP)
-        for column in loop(0, columns, width):
-            panel = _Panel(
-                a, a_row_bytes, b + column // width * panel_bytes, before + column * size,
-                after + column * size, after_row_bytes, rows, minimum(columns - column, width), depth, storage,
-            )  # fmt: skip
-            prover = _Prover(arithmetic, panel, exact, lower)
-            tile = where(extreme, general, where(panel.columns < width, ragged, quick))
-            if not proves:
-                call(tile, *panel)
-            elif arithmetic.is_exact_in_float32:
-                with branch(extreme) as (in_float64, in_float32):
-                    with in_float64:
-                        prover.run_and_prove(general)
-                    with in_float32:
-                        prover.run_in_float32(tile)
-            elif arithmetic.tries_float32:
-                with when(~extreme):
-                    call(tile, *panel)
-                with when(extreme | was_inexact(), likely=False):
-                    set_direction(Direction.UP)
-                    prover.run_and_prove(general)
-            else:
-                prover.run_and_prove(tile)
-        if proves:
-            set_direction(Direction.NEAREST)
-        return extreme
-
-    return run_row
+round_upwards = Inline(lambda: set_direction(Direction.UP))
+round_to_nearest = Inline(lambda: set_direction(Direction.NEAREST))
+_round_downwards = Inline(lambda: set_direction(Direction.DOWN))
+_was_inexact = Inline(was_inexact)
+_LOWER_LENGTH = PANEL_ROWS * ACCUMULATOR_STRIDE
 
 
-class _Panel(NamedTuple):
-    """A tile's arguments."""
+class Quick(IntEnum):
+    """What the quick kernel's result is worth."""
 
-    a: Value
-    a_row_bytes: Value
-    b: Value
-    before: Value
-    after: Value
-    after_row_bytes: Value
-    rows: Value
-    columns: Value
-    depth: Value
-    storage: Value
+    FINAL = auto()  # integers and references: there is nothing to prove
+    EXACT = auto()  # float32 instructions are the model, except that they sum negative zeros to -0
+    EXACT_OR_USELESS = auto()  # it works in float32, and if that rounds, the general kernel has to run
+    PROVABLE = auto()  # it works in float64
 
 
-@dataclass
-class _Prover:
-    arithmetic: Arithmetic
-    panel: _Panel
-    exact: Value
-    lower: Pointer
-
-    def run_and_prove(self, tile: Value) -> None:
-        call(tile, *self.panel)
-        with when(was_inexact(), likely=False):
-            if isinstance(self.arithmetic.model, Aligned):  # a larger sum can coarsen its grid: it is not monotonic
-                self._redo_where(lambda upper, _: constant(1, BOOL, upper.lanes))
-            else:
-                set_direction(Direction.DOWN)
-                row_bytes = constant(ACCUMULATOR_STRIDE * F32.size, I64)
-                call(tile, *self.panel._replace(after=self.lower.address, after_row_bytes=row_bytes))
-                self._redo_where(lambda upper, place: _differ(upper, (self.lower + place).load(upper.lanes)))
-            set_direction(Direction.UP)
-
-    def run_in_float32(self, tile: Value) -> None:
-        """No proof is needed, except that FMA instructions sum negative zeros to -0 where the cube gives +0."""
-        with when(call(tile, *self.panel) != 0, likely=False):
-            self._redo_where(lambda result, _: result.bits == constant(-0.0, F32).bits)
-
-    def _redo_where(self, doubtful: Callable[[Value, Value], Value]) -> None:
-        panel, lanes = self.panel, target().vector_bytes // F32.size
-        for column in loop(0, panel.columns, lanes):
-            live = vector(range(lanes), I32) < (panel.columns - column).to(I32)
-            for row in loop(0, panel.rows):
-                place = row * ACCUMULATOR_STRIDE + column
-                after = panel.after + row * panel.after_row_bytes + column * F32.size
-                with when((live & doubtful(Pointer(after, F32).load(lanes), place)).any(), likely=False):
-                    set_direction(Direction.NEAREST)
-                    one_vector = panel._replace(
-                        a=panel.a + row * panel.a_row_bytes,
-                        b=panel.b + column * self.arithmetic.element.size,
-                        before=panel.before + place * F32.size,
-                        after=after,
-                        rows=constant(1, I64),
-                        columns=constant(lanes, I64),
-                    )
-                    call(self.exact, *one_vector)
+def worth_of_quick_kernel(arithmetic: Arithmetic) -> Quick:
+    if arithmetic.accumulator != F32:
+        return Quick.FINAL
+    if arithmetic.is_exact_in_float32:
+        return Quick.EXACT
+    return Quick.EXACT_OR_USELESS if arithmetic.sums_blocks_as_integers else Quick.PROVABLE
 
 
-def _differ(x: Value, y: Value) -> Value:
-    return (x.bits != y.bits) & ((x == x) | (y == y))
+def is_monotonic(arithmetic: Arithmetic) -> bool:
+    return not isinstance(arithmetic.model, Aligned)  # there, a larger sum can coarsen its grid
 
 
-def _extreme_accumulators(arithmetic: Arithmetic, accumulators: Value, rows: Value, columns: Value) -> Value:
-    if arithmetic.model is None:
-        return constant(0, BOOL)
-    lanes = target().vector_bytes // 4
-    watch = RangeWatch(F32, lanes, arithmetic.minds_tiny_values)
-    spread = Variable(constant(0, U32, lanes))
-    for row in loop(0, rows):
-        for column in loop(0, columns, lanes):
-            values = (Pointer(accumulators, arithmetic.accumulator) + (row * ACCUMULATOR_STRIDE + column)).load(lanes)
-            if arithmetic.integer:
-                spread.value = maximum(spread.value, (values + _INTEGER_HEADROOM).view(U32))
-            else:
-                watch.see(values)
-    return (spread.value >= 2 * _INTEGER_HEADROOM).any() if arithmetic.integer else watch.outside(ACCUMULATOR_RANGE)
+@dataclass(frozen=True)
+class Kernels:
+    """The addresses of a product's micro-kernels, or 0, and what the proof must know of them."""
+
+    quick: int
+    ragged: int  # the quick kernel for a narrower last panel
+    general: int
+    exact: int
+    streaming: int
+    worth: int
+    monotonic: int
+    panel_columns: int
+    vector_columns: int
+    element_size: int
+
+
+def start_rounding(kernels: Kernels, extreme: int) -> None:
+    """Set the direction that `run_panel` and `stream_panel` expect and leave."""
+    if kernels.worth != Quick.FINAL and (extreme or kernels.worth != Quick.EXACT):
+        round_upwards()
+
+
+def run_panel(kernels: Kernels, panel: Panel, extreme: int) -> None:
+    kernel = kernels.ragged if panel.columns < kernels.panel_columns else kernels.quick
+    if extreme:
+        kernel = kernels.general
+    gave_negative_zero = call(kernel, panel)
+    if kernels.worth == Quick.FINAL:
+        return
+    if kernels.worth == Quick.EXACT and not extreme:
+        if gave_negative_zero:
+            _redo_negative_zeros(kernels, panel)
+        return
+    if not _was_inexact():
+        return
+    if kernels.worth == Quick.EXACT_OR_USELESS and not extreme:
+        round_upwards()
+        kernel = kernels.general
+        call(kernel, panel)
+        if not _was_inexact():
+            return
+    lower = address_of(stack(_LOWER_LENGTH, np.float32))
+    if kernels.monotonic:
+        _run_downwards(kernel, panel, lower)
+    for row in range(panel.rows):
+        for column in range(0, panel.columns, kernels.vector_columns):
+            if not kernels.monotonic or _disagree(panel.after, lower, row, column, panel.columns):
+                _redo_exactly(kernels, panel, row, column)
+    round_upwards()
+
+
+def stream_panel(kernels: Kernels, panel: Panel) -> bool:
+    """Whether the streaming kernel's result is proven. If not, B has to be packed after all."""
+    if call(kernels.streaming, panel):
+        return False
+    if kernels.worth == Quick.FINAL or kernels.worth == Quick.EXACT or not _was_inexact():
+        return True
+    if not kernels.monotonic:
+        return False
+    lower = address_of(stack(_LOWER_LENGTH, np.float32))
+    _run_downwards(kernels.streaming, panel, lower)
+    round_upwards()
+    for row in range(panel.rows):
+        for column in range(0, panel.columns, kernels.vector_columns):
+            if _disagree(panel.after, lower, row, column, panel.columns):
+                return False
+    return True
+
+
+def _run_downwards(kernel: int, panel: Panel, lower: int) -> None:
+    _round_downwards()
+    after = Rows(lower, 4 * ACCUMULATOR_STRIDE)
+    call(
+        kernel, panel.a, panel.b, panel.b_scales, panel.before, after, panel.rows, panel.columns, panel.k, panel.storage
+    )
+
+
+def _redo_negative_zeros(kernels: Kernels, panel: Panel) -> None:
+    for row in range(panel.rows):
+        for column in range(0, panel.columns, kernels.vector_columns):
+            if _has_negative_zero(panel.after, row, column, panel.columns):
+                _redo_exactly(kernels, panel, row, column)
+
+
+def _redo_exactly(kernels: Kernels, panel: Panel, row: int, column: int) -> None:
+    """One vector of float32 accumulators."""
+    round_to_nearest()
+    a = Rows(panel.a.address + row * panel.a.stride, 0)
+    b = Rows(panel.b.address + column * kernels.element_size, 0)
+    before = panel.before + 4 * (row * ACCUMULATOR_STRIDE + column)
+    after = Rows(panel.after.address + row * panel.after.stride + 4 * column, 0)
+    call(kernels.exact, Panel(a, b, 0, before, after, 1, kernels.vector_columns, panel.k, panel.storage))
+
+
+@Inline
+def _disagree(after: Rows, lower: Value, row: Value, column: Value, columns: Value) -> Value:
+    x, y = _vector_at(after, row, column), _vector_at(Rows(lower, 4 * ACCUMULATOR_STRIDE), row, column)
+    return _any_before(columns - column, (x.bits != y.bits) & ((x == x) | (y == y)))
+
+
+@Inline
+def _has_negative_zero(after: Rows, row: Value, column: Value, columns: Value) -> Value:
+    return _any_before(columns - column, _vector_at(after, row, column).bits == constant(-0.0, F32).bits)
+
+
+def _vector_at(rows: Rows, row: Value, column: Value) -> Value:
+    return (Pointer(rows.address + row * rows.stride, F32) + column).load(target().vector_bytes // 4)
+
+
+def _any_before(count: Value, mask: Value) -> Value:
+    return (mask & (vector(range(mask.lanes), I32) < count.to(I32))).any()

@@ -16,11 +16,11 @@ from cubesim.jit.floatenv import quietly_round_to_float32
 from cubesim.jit.target import target
 from cubesim.jit.values import F32, F64, I32, Value, constant, copysign, maximum, where
 
-Cells = list[Value]  # one vector for each register of a tile
+Cells = list[Value]  # one vector for each accumulator of a register block
 
 
 class Group(Protocol):
-    """The operands of one group, for every cell of a tile."""
+    """The operands of one group, for every cell of a register block."""
 
     @property
     def ordinary(self) -> bool:

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
-from cubesim.engine.arithmetic import MAX_COLUMNS, PANEL_ROWS
-from cubesim.engine.views import ViewRecord
+import numpy as np
+
+from cubesim.engine.addressing import Block, Rows, locate
+from cubesim.engine.arithmetic import PANEL_ROWS
+from cubesim.engine.views import Geometry, View
 from cubesim.formats.catalog import Format
 from cubesim.formats.codec import decode, storage_type
 from cubesim.formats.convert import convert_code
 from cubesim.formats.rounding import Conversion
 from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.flow import branch, loop
+from cubesim.jit.loops import call, stack
 from cubesim.jit.memory import Pointer, local_array
 from cubesim.jit.target import target
-from cubesim.jit.values import I64, Value, minimum, vector, where
+from cubesim.jit.values import I64, Value, minimum, where
 
 
 @dataclass(frozen=True)
@@ -41,34 +45,51 @@ class Storing:
         return self.accumulator.nan_code
 
 
+@dataclass(frozen=True)
+class Destination:
+    """An output, and the `_converter` for it."""
+
+    geometry: Geometry
+    converter: int
+    accumulator_size: int
+
+
+def destination(view: View, storing: Storing) -> Destination:
+    return Destination(view.geometry(), _converter(storing).address, storing.accumulator.dtype.itemsize)
+
+
+def store(out: Destination, matrix: int, block: Block, accumulators: Rows) -> None:
+    """In numba: write a panel's rows to the matrix at this address, one evenly spaced run of columns at a time."""
+    view, row_offsets = out.geometry, stack(PANEL_ROWS, np.int64)
+    for row in range(block.rows):
+        row_offsets[row] = locate(view.rows, block.row + row).offset
+    fastest, done = view.columns.axes[0], 0
+    while done < block.columns:
+        column = block.column + done
+        count = min(fastest.extent - column % fastest.extent, block.columns - done)
+        source = Rows(accumulators.address + done * out.accumulator_size, accumulators.stride)
+        start = matrix + locate(view.columns, column).offset
+        call(out.converter, source, start, row_offsets, fastest.stride, block.rows, count)
+        done += count
+
+
 @kernel
-def store_kernel(storing: Storing) -> Body:
+def _converter(storing: Storing) -> Body:
     lanes, type = target().vector_bytes // 4, storage_type(storing.format)
 
-    def store(
-        record: Value, data: Value, batch: Value, first_row: Value, rows: Value, first_column: Value, columns: Value,
-        accumulators: Value, row_bytes: Value,
-    ) -> None:  # fmt: skip
-        view = ViewRecord(record)
-        start = data + view.start_of(batch)
-        row_offsets = view.rows.table(first_row, rows, PANEL_ROWS, False).offsets
-        column_offsets = view.columns.table(first_column, columns, MAX_COLUMNS, False).offsets
-        steps = vector(range(0, lanes * type.size, type.size), I64)
+    def convert(source: Rows, start: Value, row_offsets: Value, step: Value, rows: Value, count: Value) -> None:
         staged = local_array(type, lanes)
-        for column in loop(0, columns, lanes):
-            offsets, count = column_offsets + column, minimum(columns - column, lanes)
-            first = offsets[0]
-            contiguous = where(count == lanes, (offsets.load(lanes) == steps + first).all(), False)
-            for row in loop(0, rows):
-                source = Pointer(accumulators + row * row_bytes, storage_type(storing.accumulator)) + column
-                codes = storing.code(source.load(lanes))
-                row_start = start + row_offsets[row]
-                with branch(contiguous, likely=True) as (whole, by_lane):
+        for row in loop(0, rows):
+            accumulators = Pointer(source.address + row * source.stride, storage_type(storing.accumulator))
+            row_start = start + Pointer(row_offsets, I64)[row]
+            for column in loop(0, count, lanes):
+                codes = storing.code((accumulators + column).load(lanes))
+                with branch((step == type.size) & (column + lanes <= count), likely=True) as (whole, by_lane):
                     with whole:
-                        Pointer(row_start + first, type).store(codes)
+                        (Pointer(row_start, type) + column).store(codes)
                     with by_lane:
                         staged.store(codes)
-                        for lane in loop(0, count):
-                            Pointer(row_start + offsets[lane], type)[0] = staged[lane]
+                        for lane in loop(0, minimum(count - column, lanes)):
+                            Pointer(row_start + (column + lane) * step, type)[0] = staged[lane]
 
-    return store
+    return convert

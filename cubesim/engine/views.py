@@ -1,7 +1,7 @@
 """Arrays seen as batches of matrices, without moving any data.
 
-Each of a view's three indices is a mixed-radix number whose digits have their own strides. That covers transposes,
-broadcasting, folded batch axes, and im2col in any K order. Digits also move a set of coordinates, packed into one
+Each of a view's three indices runs over one or more axes, each with its own stride. That covers transposes,
+broadcasting, folded batch axes, and im2col in any K order. Axes also move a set of coordinates, packed into one
 word; an element whose coordinates leave their bounds reads as zero, which is how padding works.
 """
 
@@ -16,12 +16,7 @@ import numpy as np
 
 from cubesim.errors import invalid
 from cubesim.formats.catalog import Format, get_format
-from cubesim.jit.flow import Variable, loop, repeat_while, when
-from cubesim.jit.memory import Pointer, local_array
-from cubesim.jit.values import I64, Value, minimum, vector
-
-MAX_DIGITS = 8
-TABLE_SLACK = 16  # tables are written and read a vector at a time
+from cubesim.jit.values import Value
 
 
 class Strided(NamedTuple):
@@ -31,11 +26,11 @@ class Strided(NamedTuple):
     strides: tuple[int, ...]
     dtype: np.dtype
 
-    def digits(self, shape: tuple[int, ...] | None = None) -> list[Digit]:
-        """One digit per axis, after broadcasting to `shape`."""
+    def axes(self, shape: tuple[int, ...] | None = None) -> list[Axis]:
+        """One axis per axis, after broadcasting to `shape`."""
         own = [stride if extent != 1 else 0 for extent, stride in zip(self.shape, self.strides, strict=True)]
         shape = self.shape if shape is None else shape
-        return [Digit(*pair) for pair in zip(shape, [0] * (len(shape) - len(own)) + own, strict=True)]
+        return [Axis(*pair) for pair in zip(shape, [0] * (len(shape) - len(own)) + own, strict=True)]
 
     def span(self) -> tuple[int, int]:
         """The byte offsets between which the array's memory lies."""
@@ -48,25 +43,25 @@ def strided(x: np.ndarray) -> Strided:
     return Strided(x.shape, x.strides, x.dtype)
 
 
-class Digit(NamedTuple):
+class Axis(NamedTuple):
     extent: int
     stride: int  # in bytes
     move: int = 0  # of the packed coordinates
 
 
-def merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
-    """The same index in as few digits as possible. Digits are listed slowest first."""
-    result: list[Digit] = []
-    for digit in digits:
-        if result and result[-1][1:] == (digit.stride * digit.extent, digit.move * digit.extent):
-            result[-1] = Digit(result[-1].extent * digit.extent, digit.stride, digit.move)
-        elif digit.extent != 1:
-            result.append(digit)
-    return tuple(result) or (Digit(1, 0),)
+def merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """The same index in as few axes as possible. Axes are listed slowest first."""
+    result: list[Axis] = []
+    for axis in axes:
+        if result and result[-1][1:] == (axis.stride * axis.extent, axis.move * axis.extent):
+            result[-1] = Axis(result[-1].extent * axis.extent, axis.stride, axis.move)
+        elif axis.extent != 1:
+            result.append(axis)
+    return tuple(result) or (Axis(1, 0),)
 
 
-def size_of(digits: Iterable[Digit]) -> int:
-    return math.prod(digit.extent for digit in digits)
+def size_of(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.extent for axis in axes)
 
 
 @dataclass
@@ -90,15 +85,21 @@ class Bounds:
         self.guards += guard
         return unit
 
+    def contain(self, vector_coordinates: Value, coordinates: Value) -> Value:
+        """In generated code, whether the sums of these coordinates are within bounds."""
+        shifted = coordinates + self.origin
+        outside = ~(vector_coordinates + shifted) | (vector_coordinates + (shifted - self.limits))
+        return (outside & self.guards) == 0
+
 
 @dataclass(frozen=True)
 class View:
     """`array` as a batch of matrices."""
 
     array: Strided
-    batch: tuple[Digit, ...]
-    rows: tuple[Digit, ...]
-    columns: tuple[Digit, ...]
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
     offset: int = 0
     bounds: Bounds | None = None
 
@@ -106,9 +107,9 @@ class View:
     def of(
         cls,
         array: Strided,
-        batch: Iterable[Digit],
-        rows: Iterable[Digit],
-        columns: Iterable[Digit],
+        batch: Iterable[Axis],
+        rows: Iterable[Axis],
+        columns: Iterable[Axis],
         offset: int = 0,
         bounds: Bounds | None = None,
     ) -> View:
@@ -127,86 +128,27 @@ class View:
     def transposed(self) -> View:
         return replace(self, rows=self.columns, columns=self.rows)
 
-    def words(self) -> list[int]:
-        """The record that `ViewRecord` reads."""
-        bounds = self.bounds or Bounds()
-        words = [self.offset, *self.array.span(), bounds.origin, bounds.limits, bounds.guards]
-        for digits in (self.batch, self.rows, self.columns):
-            if len(digits) > MAX_DIGITS:
-                raise invalid(f"an operand has more than {MAX_DIGITS} batch axes that cannot be merged")
-            words += [size_of(digits), len(digits)]
-            for digit in reversed(digits):
-                words += digit
-            words += [0] * (3 * (MAX_DIGITS - len(digits)))
-        return words
+    def geometry(self) -> Geometry:
+        indices = [Index(size_of(axes), len(axes), axes[::-1]) for axes in (self.batch, self.rows, self.columns)]
+        return Geometry(self.offset, self.item_size, *self.array.span(), self.bounds or Bounds(), *indices)
 
 
-_HEADER_WORDS, _INDEX_WORDS = 6, 2 + 3 * MAX_DIGITS
-VIEW_WORDS = _HEADER_WORDS + 3 * _INDEX_WORDS
+@dataclass(frozen=True)
+class Index:
+    size: int
+    axis_count: int
+    axes: tuple[Axis, ...]  # fastest first
 
 
-class Table(NamedTuple):
-    """The byte offsets and coordinates of consecutive indices."""
+@dataclass(frozen=True)
+class Geometry:
+    """A `View` as kernels read it."""
 
-    offsets: Pointer
-    coordinates: Pointer
-
-
-class IndexRecord:
-    """One of a view's indices, inside a kernel."""
-
-    def __init__(self, words: Pointer) -> None:
-        self.size, self._digit_count, self._digits = words[0], words[1], words + 2
-
-    def locate(self, index: Value) -> tuple[Value, Value]:
-        """The byte offset and the coordinates of an index."""
-        offset, coordinates, rest = Variable(0), Variable(0), Variable(index)
-        for place in loop(0, self._digit_count):
-            extent, stride, move = (self._digits[3 * place + field] for field in range(3))
-            digit, carried = Variable(rest.value), Variable(0)
-            with when(rest.value >= extent):  # skips most divisions
-                carried.value = rest.value // extent
-                digit.value -= carried.value * extent
-            offset.value += digit.value * stride
-            coordinates.value += digit.value * move
-            rest.value = carried.value
-        return offset.value, coordinates.value
-
-    def table(self, start: Value, count: Value, capacity: int, with_coordinates: bool) -> Table:
-        table = Table(*(local_array(I64, capacity + TABLE_SLACK) for _ in range(2)))
-        extent, stride, move = (self._digits[field] for field in range(3))
-        lanes = vector(range(8), I64)
-        done, left_in_run = Variable(0), Variable(extent - start % extent)
-        with repeat_while(lambda: done.value < count):
-            offset, coordinates = self.locate(start + done.value)
-            run = minimum(left_in_run.value, count - done.value)
-            for i in loop(0, run, lanes.lanes):
-                (table.offsets + (done.value + i)).store(lanes * stride + (offset + i * stride))
-                if with_coordinates:
-                    (table.coordinates + (done.value + i)).store(lanes * move + (coordinates + i * move))
-            done.value += run
-            left_in_run.value = extent
-        return table
-
-
-class ViewRecord:
-    """A `View`, inside a kernel."""
-
-    def __init__(self, address: Value) -> None:
-        words = Pointer(address, I64)
-        self.offset, self.low, self.high, self._origin, self._limits, self._guards = (
-            words[i] for i in range(_HEADER_WORDS)
-        )
-        self.batch, self.rows, self.columns = (
-            IndexRecord(words + (_HEADER_WORDS + i * _INDEX_WORDS)) for i in range(3)
-        )
-
-    def start_of(self, batch: Value) -> Value:
-        """The byte offset of a matrix."""
-        return self.offset + self.batch.locate(batch)[0]
-
-    def contains(self, vector_coordinates: Value, coordinates: Value) -> Value:
-        """Whether the sums of these coordinates are within bounds."""
-        shifted = coordinates + self._origin
-        outside = ~(vector_coordinates + shifted) | (vector_coordinates + (shifted - self._limits))
-        return (outside & self._guards) == 0
+    offset: int
+    item_size: int
+    low: int  # the array's memory lies between these byte offsets
+    high: int
+    bounds: Bounds
+    batch: Index
+    rows: Index
+    columns: Index

@@ -2,12 +2,13 @@
 
 import math
 
-from cubesim.formats.catalog import BFLOAT16, E8M0, FLOAT16, FLOAT32, FLOAT64, HIFLOAT8, Format
+from cubesim.formats.catalog import BFLOAT16, E4M3, E5M2, E8M0, FLOAT16, FLOAT32, FLOAT64, HIFLOAT8, Format
 from cubesim.jit.target import target
 from cubesim.jit.values import (
     F16,
     F32,
     F64,
+    I16,
     I32,
     U32,
     Type,
@@ -38,6 +39,8 @@ def decode(code: Value, format: Format) -> Value:
         return code.view(Type("f", format.bits))
     if format == FLOAT16 and target().has("f16c"):
         return code.view(F16).to(F32)
+    if format in (E4M3, E5M2) and target().has("f16c"):
+        return _through_float16(code, format)
     word = code.view(storage_type(format)).to(I32)
     if format == BFLOAT16:
         return (word << 16).view(F32)
@@ -88,6 +91,14 @@ def encode(value: Value, format: Format) -> Value:
 def _rebias(format: Format) -> int:
     """The float32 exponent field of the format's exponent field 0."""
     return (format.min_exponent - 1 + 127) << 23
+
+
+def _through_float16(code: Value, format: Format) -> Value:
+    """With its fields moved to float16's places, an 8-bit float is only scaled by the difference of the biases."""
+    shift = FLOAT16.fraction_bits - format.fraction_bits
+    half = (code.bits.to(I16) << shift) & (0x8000 | 0x7F << shift)
+    value = half.view(F16).to(F32) * 2.0 ** (format.min_exponent - FLOAT16.min_exponent)
+    return where(code.bits & 0x7F > (format.inf_code or 0x7E), math.nan, value)
 
 
 def _plain_value(size: Value, format: Format) -> Value:

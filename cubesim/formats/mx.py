@@ -15,7 +15,7 @@ import numpy as np
 from cubesim.errors import CubeSimError, as_integer, invalid
 from cubesim.formats.arguments import as_axis, as_bytes, as_shape
 from cubesim.formats.arrays import as_array, bits_of, format_of
-from cubesim.formats.blocks import ceil_div
+from cubesim.formats.blocks import ALL, ceil_div
 from cubesim.formats.catalog import (
     BFLOAT16,
     E1M2,
@@ -128,7 +128,8 @@ class MXArray:
 
     def block_scales(self) -> np.ndarray:
         """The scale bytes as uint8, one per block along `axis`."""
-        return self.paired_scales()
+        count = ceil_div(self.shape[self.axis], self.block_size)
+        return self.paired_scales()[(*[ALL] * self.axis, slice(count))]
 
     def paired_scales(self) -> np.ndarray:
         """`block_scales()`, followed by the spare byte of an odd last pair, which the cube also reads."""

@@ -24,16 +24,16 @@ if hasattr(os, "register_at_fork"):
 _addresses: dict[str, int] = {}
 
 
-def load(identity: str, sources: Callable[[], Sequence[str]]) -> int:
+def load(identity: str, sources: Callable[[], Sequence[str]], vectorize: bool = False) -> int:
     """The address of `ENTRY` in the first of `sources()`, which is linked with the rest.
 
     `identity` holds all that the sources depend on. Code is named by it, so that no edit, upgrade or change of CPU can
     find a stale entry.
     """
-    identity = f"{llvmlite.__version__} {target().cpu} {target().feature_flags} {identity}"
+    identity = f"{llvmlite.__version__} {target().cpu} {target().feature_flags} {vectorize} {identity}"
     symbol = f"kernel_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     if symbol not in _addresses:
-        code = _machine_code(symbol, sources)
+        code = _machine_code(symbol, sources, vectorize)
         with llvm_lock:
             if symbol not in _addresses:
                 _engine().add_object_file(binding.ObjectFileRef.from_data(code))
@@ -54,7 +54,7 @@ def _engine() -> binding.ExecutionEngine:
     return binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine())
 
 
-def _compile(sources: Sequence[str], symbol: str) -> bytes:
+def _compile(sources: Sequence[str], symbol: str, vectorize: bool) -> bytes:
     machine = _target_machine()
     module, *libraries = [binding.parse_assembly(source.replace(ENTRY, symbol)) for source in sources]
     module.data_layout = str(machine.target_data)
@@ -64,9 +64,9 @@ def _compile(sources: Sequence[str], symbol: str) -> bytes:
         if not value.is_declaration and value.name != symbol:
             value.linkage = "internal"
     module.verify()
-    options = binding.PipelineTuningOptions(speed_level=2 if libraries else 1)
+    options = binding.PipelineTuningOptions(speed_level=2 if vectorize else 1)
     # Generated code is vectorised and unrolled as written; more of either only costs compile time.
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    options.loop_vectorization, options.slp_vectorization, options.loop_unrolling = vectorize, False, False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return machine.emit_object(module)
@@ -77,7 +77,7 @@ def _cache_directory() -> Path:
     return Path(os.environ.get("CUBESIM_CACHE_DIR") or Path(user_cache, "cubesim"))
 
 
-def _machine_code(symbol: str, sources: Callable[[], Sequence[str]]) -> bytes:
+def _machine_code(symbol: str, sources: Callable[[], Sequence[str]], vectorize: bool) -> bytes:
     """From the cache if it is there and intact. A cache that cannot be read or written only costs time."""
     path = _cache_directory() / symbol
     with suppress(OSError):
@@ -87,7 +87,7 @@ def _machine_code(symbol: str, sources: Callable[[], Sequence[str]]) -> bytes:
             return code
     modules = sources()
     with llvm_lock:
-        code = _compile(modules, symbol)
+        code = _compile(modules, symbol, vectorize)
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_write(path) as stream:

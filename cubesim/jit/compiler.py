@@ -56,12 +56,22 @@ def _entry() -> Body:
     return enter
 
 
+def _kinds(body: Body) -> list[Any]:
+    return [parameter.annotation for parameter in inspect.signature(body).parameters.values()]
+
+
+def with_words(body: Body, *words: Value) -> Value | None:
+    """Run a body on its arguments' words, with records made of them as its annotations say."""
+    remaining = iter(words)
+    return body(*[from_words(kind, remaining) for kind in _kinds(body)])
+
+
 def trace(body: Body, arity: int | None = None) -> str:
     """The LLVM IR of a body."""
-    kinds = [int] * arity if arity else [each.annotation for each in inspect.signature(body).parameters.values()]
+    count = arity or sum(map(argument_words, _kinds(body)))
     module = ir.Module()
     module.triple = target().triple
-    function = ir.Function(module, ir.FunctionType(I64.llvm(), [I64.llvm()] * sum(map(argument_words, kinds))), ENTRY)
+    function = ir.Function(module, ir.FunctionType(I64.llvm(), [I64.llvm()] * count), ENTRY)
     function.attributes.add("nounwind")
     entry, start = function.append_basic_block(), function.append_basic_block()
     builder = ir.IRBuilder(entry)
@@ -69,8 +79,8 @@ def trace(body: Body, arity: int | None = None) -> str:
     builder.position_at_end(start)
     token = current_builder.set(builder)
     try:
-        words = (Value(argument, I64) for argument in function.args)
-        result = body(*[from_words(kind, words) for kind in kinds])
+        words = [Value(argument, I64) for argument in function.args]
+        result = body(*words) if arity else with_words(body, *words)
         builder.ret(as_value(0 if result is None else result, I64).to(I64).ir)
     finally:
         current_builder.reset(token)

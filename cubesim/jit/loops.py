@@ -28,13 +28,13 @@ from cubesim.jit.values import U8, Value
 class NumbaKernel(Kernel):
     """A numba function, compiled when it is first used."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], vectorize: bool) -> None:
+        self.function, self._vectorize = function, vectorize
 
     @property
     @cache  # noqa: B019 (kernels live for ever)
     def address(self) -> int:  # type: ignore[override]
-        return load(f"{_toolchain()} {_describe(self.function, set())}", self._sources)
+        return load(f"{_toolchain()} {_describe(self.function, [])}", self._sources, self._vectorize)
 
     def _sources(self) -> list[str]:
         with llvm_lock:  # no fork may come in the middle of the import
@@ -48,7 +48,12 @@ def numba_kernel(function: Callable[..., Any]) -> NumbaKernel:
     Each parameter is an `int` or a record, by its annotation. It returns an integer or nothing, and can neither
     allocate nor raise.
     """
-    return NumbaKernel(function)
+    return NumbaKernel(function, vectorize=False)
+
+
+def vectorized_numba_kernel(function: Callable[..., Any]) -> NumbaKernel:
+    """The same for a function that does its own arithmetic, whose inner loops LLVM should vectorise."""
+    return NumbaKernel(function, vectorize=True)
 
 
 class Inline:
@@ -96,19 +101,19 @@ def used_globals(function: Any) -> dict[str, Any]:
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
-def _describe(thing: Any, seen: set[Any]) -> str:
+def _describe(thing: Any, seen: list[Any]) -> str:
     """All that the compiled code can take from a global: an edit to any callee, record or constant changes this."""
     if isinstance(thing, FunctionType | Inline):
         if thing in seen:
-            return getattr(thing, "body", thing).__qualname__
-        seen.add(thing)
+            return f"as number {seen.index(thing)}"
+        seen.append(thing)
         if isinstance(thing, Inline):
             return trace(thing.body)
         if thing.__closure__:
             raise TypeError(f"{thing.__name__} is a closure: pass what it needs as arguments")
         code = thing.__code__
-        parts = {**inspect.get_annotations(thing, eval_str=True), "defaults": thing.__defaults__}
-        described = [(name, _describe(each, seen)) for name, each in (*parts.items(), *used_globals(thing).items())]
+        parts = inspect.get_annotations(thing, eval_str=True) | used_globals(thing)
+        described = [(name, _describe(each, seen)) for name, each in parts.items()]
         return repr((code.co_code, code.co_consts, code.co_names, code.co_varnames, described))
     if isinstance(thing, type) and fields(thing):
         return repr([thing.__base__, *((name, _describe(kind, seen)) for name, kind in fields(thing).items())])

@@ -51,6 +51,11 @@ class Pointer:
             name = f"llvm.masked.store.{mangled(value)}.p0"
             call_llvm(name, ir.VoidType(), value.ir, self.ir, constant(1, I32).ir, mask.ir)
 
+    def prefetch(self) -> None:
+        """Start bringing this cache line into the L2 cache. The address need not be valid."""
+        for_reading, level, of_data = (constant(number, I32).ir for number in (0, 2, 1))
+        call_llvm("llvm.prefetch.p0", ir.VoidType(), self.ir, for_reading, level, of_data)
+
     def copy_from(self, source: Pointer, count: Value | int) -> None:
         self._fill("llvm.memcpy.p0.p0.i64", source.ir, count)
 

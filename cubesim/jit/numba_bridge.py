@@ -1,10 +1,11 @@
 """From a plain function to numba's LLVM IR. This is imported only when a kernel is not in the cache."""
 
+import gc
 import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -15,16 +16,18 @@ from numba import types
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.datamodel import models
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Flags, compile_extra
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_model
 
 from cubesim.jit import flow, loops
-from cubesim.jit.compiler import trace
+from cubesim.jit.compiler import trace, with_words
 from cubesim.jit.records import by_address, by_value, fields, item_kind, size_in_words
 from cubesim.jit.values import F64, I32, I64, Value, as_value, builder, call_llvm, current_builder
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 # What a user may have set for their own numba code.
-_SETTINGS = {"DISABLE_JIT": 0, "BOUNDSCHECK": 0, "DEBUGINFO_DEFAULT": 0}
+_SETTINGS = {"DISABLE_JIT": 0, "BOUNDSCHECK": 0}
 _RETURNED_NONE = -2  # a status in numba's calling convention
 
 if hasattr(os, "register_at_fork"):
@@ -33,14 +36,11 @@ if hasattr(os, "register_at_fork"):
 
 
 def numba_ir(function: Callable[..., Any]) -> list[str]:
-    """A kernel's entry, which takes words, and the module of the function that it calls."""
+    """A kernel's entry, which takes words, and the modules of all that it calls."""
     hints = inspect.get_annotations(function, eval_str=True)
     signature = tuple([_numba_type(hints[name]) for name in inspect.signature(function).parameters])
     with _own_settings():
-        dispatcher = _jitted(function)
-        dispatcher.compile(signature)
-        compiled = dispatcher.overloads[signature]
-        source = compiled.library.get_llvm_str()
+        compiled = _compiled(function, signature)
     returns = compiled.signature.return_type
     if returns not in (types.none, types.int64) and not isinstance(returns, types.IntegerLiteral):
         raise TypeError(f"{function.__name__} returns {returns}; a kernel returns an int64 or nothing")
@@ -57,33 +57,75 @@ def numba_ir(function: Callable[..., Any]) -> list[str]:
             call_llvm("llvm.trap", ir.VoidType())
         return as_value(0, I64) if returns == types.none else Value(builder().load(result), I64)
 
-    return [trace(entry, len(parameters) - 2), source]
+    return [trace(entry, len(parameters) - 2), *compiled.library.sources]
 
 
 @contextmanager
 def _own_settings() -> Iterator[None]:
     with global_compiler_lock:
         saved = {name: getattr(numba.config, name) for name in _SETTINGS}
+        collecting = gc.isenabled()
         try:
+            gc.disable()  # a tenth of the time would go on it
             vars(numba.config).update(_SETTINGS)
             yield
         finally:
             vars(numba.config).update(saved)
+            if collecting:
+                gc.enable()
+
+
+class _Library(JITCodeLibrary):
+    """Only collects IR. numba's own would optimise each function and make machine code of it, again in each caller."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(cpu_target.target_context.codegen(), name)
+        self.sources: dict[str, None] = {}
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        self.sources[cgutils.normalize_ir_text(str(module))] = None
+
+    def add_linking_library(self, library: Any) -> None:
+        self.sources |= library.sources if isinstance(library, _Library) else {library.get_llvm_str(): None}
+
+    def finalize(self) -> None:
+        pass
 
 
 @cache
-def _jitted(thing: Any) -> Any:
-    """A function as numba sees it: with each plain function that it calls jitted too."""
-    if isinstance(thing, loops.Inline):
-        return _inlined(thing.body)
-    if thing in _INTRINSICS:
-        return _INTRINSICS[thing]
+def _compiled(function: Any, signature: tuple[types.Type, ...]) -> Any:
     scope = {
-        name: _jitted(each) if isinstance(each, FunctionType | loops.Inline) else each
-        for name, each in loops.used_globals(thing).items()
+        name: _callable(each) if isinstance(each, FunctionType | loops.Inline) else each
+        for name, each in loops.used_globals(function).items()
     }
-    copy = FunctionType(thing.__code__, {"__name__": thing.__module__, **scope}, argdefs=thing.__defaults__)
-    return numba.njit(**_OPTIONS)(copy)
+    copy = FunctionType(function.__code__, {"__name__": function.__module__, **scope})
+    flags = Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.nrt, flags.boundscheck, flags.error_model = False, False, "numpy"
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    return compile_extra(*contexts, copy, signature, None, flags, {}, library=_Library(function.__name__))
+
+
+@cache
+def _callable(function: Any) -> Any:
+    """What stands for a function in its caller's globals."""
+    if isinstance(function, loops.Inline):
+        return _inlined(partial(with_words, function.body))
+    if function in _INTRINSICS:
+        return _INTRINSICS[function]
+
+    @intrinsic
+    def helper(_: Any, *arguments: types.Type) -> Any:
+        compiled = _compiled(function, tuple(map(types.unliteral, arguments)))
+
+        def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
+            context.add_linking_libs([compiled.library])
+            unpacked = cgutils.unpack_tuple(builder, values[0], len(arguments))
+            return context.call_internal(builder, compiled.fndesc, compiled.signature, unpacked)
+
+        return compiled.signature.return_type(types.StarArgTuple.from_types(compiled.signature.args)), emit
+
+    return helper
 
 
 class _Record(types.Record):

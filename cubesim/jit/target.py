@@ -51,6 +51,9 @@ def target() -> Target:
     choices = {"host": host, "generic": Target(triple, "x86-64" if host.is_x86 else "generic", frozenset())}
     if features >= _AVX2_FEATURES:
         choices["avx2"] = Target(triple, "x86-64-v3", _AVX2_FEATURES)
+        if "avxvnni" in features:
+            vnni = _AVX2_FEATURES | {"avxvnni"}
+            choices["avxvnni"] = Target(triple, "x86-64-v3", vnni, "+avxvnni")
     name = os.environ.get("CUBESIM_CPU") or "host"
     if name not in choices:
         raise CubeSimError(f"CUBESIM_CPU is {name!r}; this machine runs {', '.join(choices)}")

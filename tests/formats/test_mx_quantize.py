@@ -138,7 +138,8 @@ def test_largest_value_of_a_block(x, name, scale_alg, scale, value):
 def test_ragged_length_pads_three_scales_to_four():
     result = mx_quantize(np.ones((1, 72)), "e4m3")
     assert raw(result.scales).tolist() == [[[119, 119], [119, 0]]]
-    assert result.block_scales().tolist() == [[119, 119, 119, 0]]
+    assert result.block_scales().tolist() == [[119, 119, 119]]
+    assert result.paired_scales().tolist() == [[119, 119, 119, 0]]
     assert result.dequantize().sum() == 72
 
 

@@ -21,13 +21,13 @@ from hypothesis import strategies as st
 import cubesim
 from cubesim import MXArray
 from cubesim.engine import product
-from cubesim.engine.nest import Job
+from cubesim.engine.job import Scratch
+from cubesim.engine.layout import lay_out
+from cubesim.jit.records import pack
 from cubesim.testing import strategies
 from tests import battery
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
-
-_FIRST_PART = Job._fields.index("a_codes")  # the rest of the record are offsets into the scratch memory
 
 
 def guarded_bytes(size, at_end):
@@ -56,24 +56,22 @@ def guarded(x, at_end, order=None, flipped=False):
 @contextmanager
 def guarded_allocations(at_end):
     """Guard what `np.empty` returns, and take the scratch memory apart."""
-    lay_out, run, kept = product.Product._lay_out, product.Product.run, []
+    run, kept = product.Product.run, []
 
     def empty(shape, dtype=float):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         return np.ndarray(shape, dtype, guarded_bytes(size, at_end))
 
     def scattered(self, threads):
-        layout = lay_out(self, threads)
-        words = layout.words.copy()
-        offsets = words[_FIRST_PART : len(Job._fields)]
-        parts = [guarded_bytes(size, at_end) for size in np.diff([*offsets, layout.scratch_bytes]).tolist()]
-        offsets[:] = [part.ctypes.data for part in parts]
-        kept.append((words, parts))
-        return dataclasses.replace(layout, words=words, address=words.ctypes.data)
+        job, total = lay_out(self._problem, threads)
+        parts = [guarded_bytes(size, at_end) for size in np.diff([*dataclasses.astuple(job.scratch), total]).tolist()]
+        kept.append(parts)
+        job = dataclasses.replace(job, scratch=Scratch(*[part.ctypes.data for part in parts]))
+        return product._Prepared(pack(job), job.grid, total)
 
     def run_scattered(self, *arrays):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(self, "_layout", lambda threads: scattered(self, threads))
+            patch.setattr(self, "_prepared", lambda threads: scattered(self, threads))
             return run(self, *arrays)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -66,7 +66,9 @@ _ROWS = (
     Standard("mere_mare", cann.mere_mare, _TABLED),
     Standard("cann_bench", cann.cann_bench, listed_for=(*_TABLED, "integer")),
     *(
-        Standard(f"dual_{level.lower()}", cann.dual, _TABLED, True, {"level": level}, ("dual",) if level == "L1" else ())
+        Standard(
+            f"dual_{level.lower()}", cann.dual, _TABLED, True, {"level": level}, ("dual",) if level == "L1" else ()
+        )
         for level in LEVELS
     ),
     *(

@@ -18,7 +18,7 @@ from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import as_number, elementwise_reference
 from cubesim.ops.vector.elementwise import Formula, other_multiply_add
-from cubesim.ops.vector.instructions import reciprocal, sqrt
+from cubesim.ops.vector.instructions import divide, reciprocal, sqrt
 
 _FAST_GELU_SLOPE = 1.702
 
@@ -53,6 +53,26 @@ def _rounded_once(formula: Callable[..., Any], plan: Plan, arguments: Arguments)
 
 def _library_routine(formula: Callable[..., Any], plan: Plan, arguments: Arguments) -> list[Route]:
     return [Route("a correctly rounded library routine", run=partial(_rounded_once, formula, plan, arguments))]
+
+
+def _rsqrt_routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+    def run() -> Any:
+        return divide(1, sqrt(arguments["x"], chip=plan.chip), chip=plan.chip, out_dtype=plan.format)
+
+    yield from _library_routine(_RSQRT.reference, plan, arguments)
+    yield Route("the root rounded to x's type", run=run)
+
+
+def _short_erf(x: np.ndarray) -> np.ndarray:
+    """Formula 7.1.26 of Abramowitz and Stegun in float32, as torch's CPU kernels take it."""
+    x = x.astype(np.float32)
+    t = 1 / (1 + 0.3275911 * np.abs(x))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    return np.copysign(1 - series * np.exp(-x * x), x)
+
+
+def _by_short_erf(formula: Callable[..., Any], plan: Plan, arguments: Arguments) -> list[Route]:
+    return [Route("erf by a five-term polynomial", run=partial(_rounded_once, formula, plan, arguments))]
 
 
 def _gelu_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
@@ -100,12 +120,19 @@ _RSQRT = _program(
     steps=2,
     approximate=2,
     claims=_assumed("rsqrt", "sqrt, then a division"),
+    routes=_rsqrt_routes,
     mistakes=_rsqrt_mistakes,
 )
 _EXP2 = _program("exp2", VectorUnit.exp2, np.exp2, steps=2, approximate=1, claims=_assumed("exp2", "exp(x * ln 2)"))
 _LOG2 = _program("log2", VectorUnit.log2, np.log2, steps=2, approximate=1, claims=_assumed("log2", "ln(x) * log2(e)"))
 _ERF = _program(
-    "erf", VectorUnit.erf, partial(_each, math.erf), steps=1, approximate=4, claims=_assumed("erf", "rounded once")
+    "erf",
+    VectorUnit.erf,
+    partial(_each, math.erf),
+    steps=1,
+    approximate=4,
+    claims=_assumed("erf", "rounded once"),
+    routes=partial(_by_short_erf, _short_erf),
 )
 _GELU = {
     "tanh": _program(
@@ -127,6 +154,7 @@ _GELU = {
         approximate=4,
         summands=("x",),
         claims=_ERF.claims,
+        routes=partial(_by_short_erf, lambda x: x / 2 * (_short_erf(x / math.sqrt(2)) + 1)),
         mistakes=_gelu_mistakes,
     ),
 }

@@ -11,18 +11,17 @@ import numpy as np
 from cubesim.engine.pairs import tree_of_rows
 from cubesim.engine.rows import RowProgram
 from cubesim.engine.sums import Operation
-from cubesim.engine.vector_math import VectorUnit, vector_unit
+from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array
 from cubesim.formats.blocks import blocks, chunks, part
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
-from cubesim.formats.convert import convert, widen
+from cubesim.formats.convert import widen
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.hardware.stock.vector import Order
-from cubesim.jit.elementwise import copy
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import Steps, narrowing
 from cubesim.ops.products import Factor, Product, matrix_products
@@ -131,7 +130,7 @@ class _Reduction(NamedTuple):
         out = allocate(rows.kept, self.format)
         for chunk in chunks(rows.others, rows.axes[0], weight=rows.length):
             totals = tree_of_rows(self.operation, self.unit, rows.last(x)[chunk], _ABSENT[self.ufunc])
-            copy(convert(totals, *self.steps, Conversion(self.format)), rows.last(out)[chunk])
+            apply(VectorUnit.copy, self.unit, [totals], rows.last(out)[chunk], (*self.steps, Conversion(self.format)))
         return out
 
     def _in_pieces(self, rows: Rows, x: np.ndarray) -> np.ndarray:

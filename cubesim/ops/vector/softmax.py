@@ -59,8 +59,11 @@ def _call(log: bool, x: Any, axis: int, chip: ChipLike, out_dtype: Any) -> Call:
         return partial(kernel.rounded, partial(_formula, log, parts), {"x": x})
 
     def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
-        if (format := working_format({"x": x})) != FLOAT32 and not log:
-            yield Route(f"exponentials stored as {format}", run=variant(partial(_narrow_powers, format)))
+        if (format := working_format({"x": x})) != FLOAT32:
+            if log:
+                yield Route(f"the sum and its logarithm cast to {format}", run=variant(partial(_narrow_log, format)))
+            else:
+                yield Route(f"exponentials stored as {format}", run=variant(partial(_narrow_powers, format)))
         yield Route("x minus its log-sum-exp", run=variant(_by_log_sum_exp))
         yield from other_orders("softmax_sums", plan)
 
@@ -114,6 +117,11 @@ def _usual(x: np.ndarray, kept: int | None = None) -> tuple[np.ndarray, np.ndarr
 
 def _narrow_powers(format: Format, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _with_sum(np.log(rounded_to(format, np.exp(x - _peak(x)))))
+
+
+def _narrow_log(format: Format, x: np.ndarray) -> tuple[np.ndarray, Any]:
+    exponents, total = _usual(x)
+    return exponents - rounded_to(format, np.log(rounded_to(format, total))), 1
 
 
 def _by_log_sum_exp(x: np.ndarray) -> tuple[np.ndarray, Any]:

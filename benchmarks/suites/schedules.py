@@ -1,4 +1,4 @@
-"""K schedules, addmm and grouped matmul."""
+"""K schedules, addmm, grouped matmul, and the layers of a decoding step."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -36,3 +36,15 @@ def rows() -> Iterator[Row]:
         lambda: [wide_tokens[start:stop] @ wide_experts[i] for i, (start, stop) in enumerate(pairwise([0, *ends]))],
         None,
     )
+
+    x, w = normal(1, 4096), normal(4096, 4096)
+    codes, scale = random.integers(-128, 128, w.shape, np.int8).T, normal(4096)
+    nibbles, group_scales = cubesim.cast(codes >> 4, "int4"), normal(32, 4096)
+    wide_x, wide_w = x.astype(np.float64), w.astype(np.float64)
+    stock = partial(cubesim.quant_matmul, x, kernel="stock")
+    for name, ours in {
+        "`linear` fp16, 950": partial(cubesim.linear, x, w, chip="950"),
+        "`quant_matmul` W8A16": partial(stock, codes, b_scale=scale),
+        "`quant_matmul` W4A16": partial(stock, nibbles, b_scale=group_scales, group_size=128),
+    }.items():
+        yield race(f"{name}, one row by 4096²", ours, _PEER, lambda: wide_x @ wide_w.T, None)

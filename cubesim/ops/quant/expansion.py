@@ -129,8 +129,7 @@ def _plan_digits(request: Request, product: PlannedProduct) -> ExpandedActivatio
         roundings=8,
         notes=(f"a is expanded into {'two int8' if b == INT8 else 'three int4'} digits, and b is not dequantised",),
     )
-    # Its error follows each row's largest value, not the sizes of the products, so it has no accumulators to judge by.
-    return ExpandedActivations(plan, product.recipe, None, working, b != INT8)
+    return ExpandedActivations(plan, product.recipe, working, b != INT8)
 
 
 def _nearest(x: np.ndarray) -> np.ndarray:
@@ -254,7 +253,7 @@ def _plan_split(request: Request, product: PlannedProduct) -> SplitActivations:
         roundings=6,
         notes=("a is split into two int4 halves, whose scaled sums are rounded to float16",),
     )
-    return SplitActivations(plan, product.recipe, None)
+    return SplitActivations(plan, product.recipe)
 
 
 def _short(operands: Operands) -> Operands:

@@ -80,7 +80,7 @@ def quant_matmul(
         pipeline.plan,
         partial(pipeline.run, operands, pipeline.plan.format),
         partial(pipeline.reference, operands),
-        pipeline.unrounded and partial(pipeline.run, operands, pipeline.unrounded),
+        pipeline.accumulator_format and partial(pipeline.run, operands, pipeline.accumulator_format),
         ROLES,
         partial(other_kernels, quant_matmul),
         partial(scale_mistakes, operands),

@@ -69,8 +69,11 @@ class Pipeline:
 
     plan: Plan
     recipe: Recipe
-    # The format in which `run` gives the values before the output's rounding, if it can.
-    unrounded: Format | None
+
+    @property
+    def accumulator_format(self) -> Format | None:
+        """The format in which `run` gives the accumulators. None where other correct kernels have other ones."""
+        return None
 
     def run(self, operands: Operands, format: Format) -> np.ndarray:
         out = allocate(operands.shape, format)

@@ -35,6 +35,12 @@ class ScaledSums(Pipeline):
     fixpipe_format: Format | None  # what Fixpipe writes, if it applies b_scale
     on_vector_unit: bool
 
+    @property
+    def accumulator_format(self) -> Format | None:
+        if self.fixpipe_format:
+            return None
+        return FLOAT32 if self.on_vector_unit else self.plan.format
+
     def fill(self, operands: Operands, chunk: Chunk, out: np.ndarray) -> None:
         chip, (a, b) = self.plan.chip, operands.factors(chunk)
         start = part(operands.bias, chunk) if operands.bias is not None and operands.has_integer_bias else None
@@ -108,8 +114,7 @@ def plan_scaled_sums(request: Request, product: PlannedProduct) -> ScaledSums:
     if on_vector_unit or in_fixpipe:
         groups = ceil_div(plan.depth, request.group_size) if request.group_size else 1
         plan = replace(plan, roundings=plan.roundings + groups * (len(request.scales) + 1))
-    unrounded = None if in_fixpipe else FLOAT32 if on_vector_unit else format
-    return ScaledSums(plan, product.recipe, unrounded, fixpipe_format, on_vector_unit)
+    return ScaledSums(plan, product.recipe, fixpipe_format, on_vector_unit)
 
 
 def _uses_fixpipe(request: Request, accumulator: Format) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 from cubesim.engine.dense import multiply
 from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
 from cubesim.errors import invalid
-from cubesim.formats.arrays import format_of
 from cubesim.formats.blocks import ALL, Chunk, chunks, part
 from cubesim.formats.catalog import FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast
@@ -35,8 +34,7 @@ class RebuiltWeights(Pipeline):
 
     def fill(self, operands: Operands, chunk: Chunk, out: np.ndarray) -> None:
         start = None if operands.bias is None else cast(part(operands.bias, chunk), FLOAT32)
-        recipe = self.recipe if format_of(out, "out") == self.plan.format else self.recipe.raw
-        multiply(recipe, operands.factors(chunk)[0], self._weights(operands, chunk), start, out)
+        multiply(self.recipe, operands.factors(chunk)[0], self._weights(operands, chunk), start, out)
 
     def _weights(self, operands: Operands, chunk: Chunk) -> np.ndarray:
         chip, b, k = self.plan.chip, operands.factors(chunk)[1], operands.b.shape[-2]
@@ -87,7 +85,7 @@ def plan_rebuilt_weights(request: Request, product: PlannedProduct) -> RebuiltWe
         claims.append(request.chip.matmul.claim("expands_activations"))
     plan = replace(with_claims(plan, *claims), notes=(f"b is dequantised to {working} before the product",))
     recipe = replace(product.recipe, output_steps=plan.output_steps, output_format=plan.format)
-    return RebuiltWeights(plan, recipe, FLOAT32, working)
+    return RebuiltWeights(plan, recipe, working)
 
 
 def _rebuild(unit: VectorUnit, code: Value, offset: Value, scale: Value) -> Value:

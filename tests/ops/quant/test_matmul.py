@@ -92,9 +92,10 @@ def test_weights_are_dequantised_in_the_activations_type(rng, format, dtype, siz
         weights = each(unit.add, weights, oracle.rounded(spread(offset, group or k, 1, b.shape), format))
     weights = each(unit.mul, weights, oracle.rounded(spread(scale, group or k, 1, b.shape), format))
     expected = oracle.matmul(a, oracle.rounded(weights, format), bias, group=16)
-    call = quant_matmul.prepare(a, b, bias, b_scale=scale, b_offset=offset if with_offset else None, group_size=group)
+    options = {"b_scale": scale, "b_offset": offset if with_offset else None, "group_size": group}
+    call = quant_matmul.prepare(a, b, bias, **options)
     oracle.assert_same(call.run(), oracle.rounded(expected, format))
-    oracle.assert_same(call.accumulators(), expected)
+    oracle.assert_same(quant_matmul(a, b, bias, **options, out_dtype="fp32"), expected)
     assert (np.abs(call.reference() - expected) <= 2**-6 * np.abs(oracle.values(a)) @ np.abs(weights) + 1e-3).all()
 
 

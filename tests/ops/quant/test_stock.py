@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cubesim import CubeSimError, cast, grouped_matmul, pack_quant_param, quant_matmul
+from cubesim import CubeSimError, cast, diagnose, grouped_matmul, pack_quant_param, quant_matmul
 from cubesim.testing.matmul_strategies import grouped_problems, quant_problems
 from tests.ops.quant.test_matmul import INT4, halves, integers, scales
 from tests.oracles import exact as oracle
@@ -151,6 +151,20 @@ def test_batches_and_chunks_change_no_bit(dtypes, monkeypatch):
     monkeypatch.setattr("cubesim.formats.blocks.CHUNK_ELEMENTS", 30)
     oracle.assert_same(quant_matmul(a, b, **options), expected)
     assert quant_matmul(a[..., :0], b[:0], [1.0] * 5, b_scale=0.5, kernel="expanded").tolist() == [[[1] * 5] * 3] * 2
+
+
+@pytest.mark.parametrize("dtypes", ["fp16 int8", "bf16 int4", "int8 int4", "int8 int8"])
+def test_either_kernel_is_right_and_a_lost_k_tail_is_not(dtypes):
+    rng = np.random.default_rng(0)
+    a_type, b_type = dtypes.split()
+    a, b = cast(rng.uniform(-99, 99, (8, 256)), a_type), cast(rng.uniform(-7, 7, (256, 64)), b_type)
+    options = {"b_scale": rng.uniform(0.01, 0.02, 64).astype(np.float32)}
+    if dtypes == "bf16 int4":
+        options = {"b_scale": cast(rng.uniform(0.01, 0.02, (2, 64)), a_type), "group_size": 128}
+    for meant, ran in (("stock", "catlass"), ("catlass", "stock")):
+        assert diagnose(quant_matmul(a, b, **options, kernel=ran), quant_matmul, a, b, **options, kernel=meant).passed
+    short = quant_matmul(a[:, :-8], b[:-8], **options)
+    assert diagnose(short, quant_matmul, a, b, **options, kernel="stock").verdict == "bug"
 
 
 A, B = np.ones((2, 8), np.int8), np.ones((8, 3), np.int8)

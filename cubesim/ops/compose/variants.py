@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from cubesim.errors import CubeSimError
 from cubesim.ops.compose.replay import ChangedReplay
 from cubesim.ops.compose.tape import Entry, Line, Tape
 from cubesim.ops.invocation import Invocation

@@ -53,7 +53,7 @@ class Scoring:
 
 @dataclass(frozen=True, eq=False)
 class Softmax:
-    """What differs between the attention kernels. Every call looks it up, so it hashes by identity: keep one of each."""
+    """What differs between the attention kernels. It hashes by identity, for speed: keep one of each."""
 
     unit: VectorUnit
     scoring: Scoring

@@ -104,7 +104,7 @@ def length_mistakes(lengths: tuple[int, ...], most: int) -> Iterator[Mistake]:
 
 def routes(operands: Operands, reference: Reference, plan: Plan, arguments: Arguments) -> Iterator[Route]:
     yield from _kernel_routes(operands)
-    yield from formula_routes(plan.format, reference)
+    yield from formula_routes(operands.pipeline.format, reference)
 
 
 def backward_routes(
@@ -112,7 +112,9 @@ def backward_routes(
 ) -> Iterator[Route]:
     if arguments["output"] is None:
         yield from _kernel_routes(operands)
-    yield Route(f"scores and their gradients rounded to {plan.format}, as by separate operators", run=unfused)
+    yield Route(
+        f"scores and their gradients rounded to {operands.pipeline.format}, as by separate operators", run=unfused
+    )
 
 
 def _kernel_routes(operands: Operands) -> Iterator[Route]:
@@ -152,7 +154,7 @@ def mistakes(
     yield from _score_mistakes(operands, arguments)
     if geometry.layout in ("BNSD", "BSND") and not operands.pages and min(geometry.q_shape[1:3]) > 1:
         yield _other_layout(attention, geometry.layout, arguments)
-    yield from formula_mistakes(plan.format, operands.pipeline.kernel.block, reference)
+    yield from formula_mistakes(operands.pipeline.format, operands.pipeline.kernel.block, reference)
 
 
 def _score_mistakes(operands: Operands, arguments: Arguments) -> Iterator[Mistake]:
@@ -192,7 +194,10 @@ def backward_mistakes(
     def unscaled() -> Any:
         right = changed()
         return right._replace(
-            **{name: cast(widen(getattr(right, name)) / operands.scale, plan.format) for name in ("dq", "dk")}
+            **{
+                name: cast(widen(getattr(right, name)) / operands.scale, operands.pipeline.format)
+                for name in ("dq", "dk")
+            }
         )
 
     def last_head_only() -> Any:

@@ -139,8 +139,10 @@ def vector_claims(chip: Chip, *, multiply_add: bool = False, approximate: bool =
     """The evidence for vector arithmetic, with or without multiply-add and the approximated functions."""
     flushing = chip.claim("vector_flushes_subnormals")
     documented = flushing.evidence is Evidence.DOCUMENTED  # one accuracy table covers all of these
-    level = Evidence.DOCUMENTED if documented else Evidence.ASSUMED
-    claims = [Claim("vector add and multiply", "to nearest even, subnormals kept", level), chip.claim("saturate")]
+    claims = [
+        Claim("vector add and multiply", "to nearest even, subnormals kept", flushing.evidence),
+        chip.claim("saturate"),
+    ]
     if multiply_add:
         claims.append(chip.claim("fused_multiply_add"))
     if approximate:

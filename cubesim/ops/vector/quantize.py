@@ -103,7 +103,7 @@ def _plan(signatures: tuple[Any, ...], format: Format, divide: bool, chip: Chip)
     plan = Plan(
         "quantize", chip, operands["x"].shape, format, steps, saturating_steps(format), roundings=2, claims=claims
     )
-    return plan, Roles(scales=("scale",), addends=("offset",), determined=True, approximate=int(bool(divide)))
+    return plan, Roles(scales=("scale",), determined=True, approximate=int(bool(divide)))
 
 
 def _divided(unit: VectorUnit, x: Value, scale: Value, offset: Value) -> Value:

@@ -11,12 +11,16 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from cubesim.engine.arithmetic import REFERENCE
+from cubesim.engine.dense import multiply
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import FLOAT64
 from cubesim.formats.convert import convert, widen
 from cubesim.formats.mx import MXArray
 from cubesim.formats.rounding import Conversion
+
+_FEW_PRODUCTS = 1 << 17
 
 # From a C-ordered array of the output's shape to a view, never a copy, of one matrix in it.
 Place: TypeAlias = Callable[[np.ndarray], np.ndarray]
@@ -64,7 +68,7 @@ class Head:
 
     def scores(self, rows: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
         """[rows, keys] before the bias and the mask, with the head's own keys or others."""
-        return self.scale * gathered(self.q, rows) @ widen(self.keys_and_values()[0] if keys is None else keys).T
+        return self.scale * dots(gathered(self.q, rows), widen(self.keys_and_values()[0] if keys is None else keys))
 
     def softmax(self, scores: np.ndarray, rows: np.ndarray, hidden: np.ndarray | None = None) -> np.ndarray:
         """The weights under the head's own mask or another. A row with every key hidden has none."""
@@ -142,6 +146,14 @@ def matrix_products(
             partial(added, index) if addend is not None and beta else None,
             Label("batch", f"batch {', '.join(map(str, index))}" if index else ""),
         )
+
+
+def dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b.T` for float64 matrices, or stacks of them. BLAS's threads stall small products on a busy machine."""
+    if a.size * b.shape[-2] <= _FEW_PRODUCTS or min(a.shape[-2], b.shape[-2]) == 1:
+        return np.einsum("...ik,...jk->...ij", a, b)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return multiply(REFERENCE, a, b.swapaxes(-1, -2), None, np.empty((*batch, a.shape[-2], b.shape[-2])))
 
 
 def gathered(x: np.ndarray, index: Any, steps: tuple[Conversion, ...] = ()) -> np.ndarray:

@@ -43,7 +43,7 @@ class Fit(NamedTuple):
     explained: np.ndarray  # the elements, wrong or not, that it brings within rounding
     near: np.ndarray  # or nearly so
     identical: np.ndarray
-    misfit: float  # the mean square of the gaps
+    misfit: float  # the gaps' squares, as a share of the errors'
     left: float  # the share of the error's size that remains
     bits: float  # how unlikely it is that a false hypothesis hits one wrong element
 
@@ -67,6 +67,7 @@ def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
     # Two roundings of nearby values lie as far apart as those values, on average, whatever the spacing.
     allowed = min(0.6 * (noise / unit)[judged].mean() + 0.08 * before.mean(), 0.7 * before.mean())
     holds = after.mean() <= allowed and np.mean(after < _CAP) >= _LEAST_SHARE
+    misfit = float(np.square(after).sum() / np.square(before).sum())
     usable = np.isfinite(errors) & judged
     left = rms((gaps * unit)[usable]) / rms((errors * unit)[usable]) if usable.any() else 1
     bits = np.minimum(np.log2(1 + np.maximum(errors[patch.wrong], 1)), FITTED).mean()
@@ -75,7 +76,7 @@ def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
         explained,
         gaps <= 2 * _CAP,
         gaps == 0,
-        float(np.square(after).mean()),
+        misfit,
         float(np.fmin(left, 9)),
         float(bits),
     )
@@ -96,7 +97,7 @@ def _noise(hypothesis: Hypothesis, patch: Patch, values: np.ndarray) -> np.ndarr
         min(float(finite(np.median(patch.noise[few]) / np.median(abs(right[few])))), 1 / 16) + hypothesis.precision
     )
     if not hypothesis.final and not mismatch.format.is_integer:
-        relative += 2.0**-23
+        relative += 2.0**-23 + mismatch.inexactness
     change = abs(values - right)
     shrinkage = np.fmin(4 * rms(values, 1) / rms(right, 1), 1)
     noise = (patch.noise + relative * (change + rms(change, 1))) * shrinkage

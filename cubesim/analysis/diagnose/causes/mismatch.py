@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ from cubesim.formats.rounding import Conversion
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F64, Value
 from cubesim.ops.invocation import Invocation
-from cubesim.ops.products import Head, Label, Product
+from cubesim.ops.products import Head, Label, Product, dots
 from cubesim.report.metrics import ulp
 
 Noise: TypeAlias = Callable[[np.ndarray], np.ndarray]
@@ -80,7 +80,8 @@ class Mismatch:
     unrounded: np.ndarray
     noise: Noise
     wrong: np.ndarray
-    products: list[Matrix] = field(default_factory=list)
+    products: tuple[Matrix, ...] = ()
+    inexactness: float = 0  # of the products, which leave out roundings such as that of dequantised weights
 
     @cached_property
     def format(self) -> Format:
@@ -241,7 +242,7 @@ class Patch:
     @cached_property
     def total(self) -> np.ndarray:
         """The result in float64, from the factors."""
-        return self.factors[0] @ self.factors[1].T + self.addend
+        return dots(self.factors[0], self.factors[1]) + self.addend
 
 
 Predict: TypeAlias = Callable[[Patch], np.ndarray | None]

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
-from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Noise, Patch, rms
+from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Noise, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.residual import describe_residual
 from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
 from cubesim.ops.compose.variants import steps
@@ -70,7 +70,7 @@ def find_faults(
     mismatch = Mismatch(invocation, device, expected, unrounded, noise, np.array(wrong, bool, order="C"))
     total = int(np.count_nonzero(wrong))
     with np.errstate(all="ignore"):
-        mismatch.products.extend(_products(mismatch))
+        mismatch = _with_products(mismatch)
         found, remark = _peel(mismatch)
 
     def fault(cause: Cause | None, mask: np.ndarray, explanation: str) -> Fault:
@@ -140,25 +140,25 @@ def _accept(mismatch: Mismatch, trial: Trial, round: Round) -> list[_Found]:
     return found
 
 
-def _products(mismatch: Mismatch) -> list[Matrix]:
+def _with_products(mismatch: Mismatch) -> Mismatch:
     """The call's matrix products, or those of a composition's last step, if they do give the expected output."""
     if mismatch.invocation is None:
-        return []
+        return mismatch
     call = mismatch.invocation.call
     if call.tape is not None:
         for step in steps(call.tape):
             call = step.first.call
     if call.products is None or call.plan.shape not in (mismatch.expected.shape, ()):
-        return []
+        return mismatch
     forms = enumerate(islice(call.products(), _MOST_PRODUCTS))
-    matrices = [Matrix.of(form, number, mismatch.wrong) for number, form in forms]
-    for matrix in [each for each in matrices if all(each.shape)][-1:]:
-        patch = Patch.lattice(mismatch, matrix, 8)
-        usable = np.isfinite(patch.unrounded + patch.total)
-        gaps = (patch.unrounded - patch.total)[usable]
-        if usable.any() and rms(gaps) > rms(patch.unrounded[usable]) / 16 + rms(patch.slack):
-            return []
-    return matrices
+    matrices = tuple(Matrix.of(form, number, mismatch.wrong) for number, form in forms)
+    if not (last := next((each for each in matrices[::-1] if all(each.shape)), None)):
+        return mismatch
+    patch = Patch.lattice(mismatch, last, 8)
+    gap, size = (rms(finite(x)) for x in (patch.unrounded - patch.total, patch.unrounded))
+    if gap > size / 16 + rms(patch.slack):
+        return mismatch
+    return replace(mismatch, products=matrices, inexactness=min(float(finite(3 * gap / size)), 1 / 64))
 
 
 def _box(mask: np.ndarray) -> tuple[slice, ...]:

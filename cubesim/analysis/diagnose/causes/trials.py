@@ -98,6 +98,11 @@ class Trial:
     whole: bool = False  # it fits the right elements too
     earlier: Hypothesis | None = None  # another fault of the same elements
 
+    @property
+    def is_narrow(self) -> bool:
+        """It explains one line of many, which may be a special case of what befell them all."""
+        return self.coverage < 0.2 and min(self.patch.points.shape) == 1
+
 
 class Round:
     """Samples of what is still wrong, and the best hypotheses for them so far."""
@@ -106,7 +111,7 @@ class Round:
         self.mismatch, self.budget, self.seed = mismatch, budget, seed
         self.points = _some_wrong(mismatch, np.random.default_rng(seed))
         self.samples = [Patch.around(mismatch, point, earlier.predict if earlier else None) for point in self.points]
-        self.survey = [wide.thinned(24, 24) if wide.points.size > 1024 else wide for _, wide in self.samples]
+        self.survey = [wide.thinned(32, 32) if wide.points.size > 1024 else wide for _, wide in self.samples]
         self.best: list[Trial] = []
         self.nearest: tuple[Fit, Hypothesis, Patch] | None = None  # of those that do not hold
 
@@ -116,12 +121,12 @@ class Round:
         self._guess(order.own_mistakes(self.mismatch))
         if not self._covered():
             self._solve(_DEARER_SOLVERS)
-        if not self._covered(by_rigid=True):
+        if not self._covered(by_first_choice=True):
             self._guess(order.common_mistakes(self.mismatch))
-        yield from list(self.best)
-        self.best = []
+        yield from [each for each in self.best if not each.is_narrow]
         yield from self._two_faults()
         yield from self._last_resorts()
+        yield from [each for each in self.best if each.is_narrow]
 
     def alternatives(self, chosen: Trial) -> list[Hypothesis]:
         alike = {each.hypothesis.cause: each.hypothesis for each in self.best[::-1] if _as_good(each, chosen)}
@@ -153,8 +158,9 @@ class Round:
         if len(tight.columns) > 1 and len(wide.rows) >= 16:
             yield replace(wide, columns=np.array([column]))
 
-    def _covered(self, by_rigid: bool = False) -> bool:
-        return any(each.coverage >= _ALL and not (by_rigid and each.hypothesis.flexible) for each in self.best)
+    def _covered(self, by_first_choice: bool = False) -> bool:
+        hypotheses = [each.hypothesis for each in self.best if each.coverage >= _ALL]
+        return any(not by_first_choice or not (each.flexible or each.second_choice) for each in hypotheses)
 
     def _solve(self, solvers: tuple[Solver, ...]) -> None:
         """On the first sample that they can solve."""
@@ -250,13 +256,13 @@ def _some_wrong(mismatch: Mismatch, random: np.random.Generator) -> list[int]:
 
 
 def _as_good(trial: Trial, other: Trial) -> bool:
-    return trial.coverage >= other.coverage - 0.05 and trial.misfit <= 1.15 * other.misfit + 0.003
+    return trial.coverage >= other.coverage - 0.05 and trial.misfit <= 1.04 * other.misfit + 0.002
 
 
 def _ranked(trials: list[Trial]) -> list[Trial]:
     """Of those that explain the most and fit the closest, the one that needs the fewest excuses comes first."""
     # A factor for each row fits much else, so it competes only with one number for them all.
-    if any(not each.hypothesis.flexible and each.hypothesis.cause not in _ONE_NUMBER for each in trials):
+    if any(not (each.hypothesis.flexible or each.is_narrow or each.hypothesis.cause in _ONE_NUMBER) for each in trials):
         trials = [each for each in trials if not each.hypothesis.flexible]
     widest = max(each.coverage for each in trials)
     closest = min((each for each in trials if each.coverage >= widest - 0.05), key=lambda each: each.misfit)

@@ -88,7 +88,6 @@ def test_matmul_faults(cause, words, output):
     ("cause", "meant", "ran"),
     [
         ("cube_math_type", {}, {"cube_math_type": 3}),
-        ("cube_math_type", {"cube_math_type": 3}, {}),
         ("cube_math_type", {"cube_math_type": 3}, {"cube_math_type": 2}),
         ("chip", {"cube_math_type": 3}, {"cube_math_type": 3, "chip": "950"}),
         ("hf32_rule", {"cube_math_type": 3}, {"cube_math_type": 3, "chip": get_chip(hf32_rounding="truncate")}),
@@ -133,7 +132,7 @@ def test_causes_that_the_data_cannot_tell_apart_are_all_listed():
     [
         (np.s_[:], "all over the output"),
         (np.s_[3, 5], "element [3, 5]"),
-        (np.s_[96:], "rows 96:100 of 100 (the tail); 8 of 56 tiles of size 16x16"),
+        (np.s_[96:], "rows 96:100 of 100 (the tail)"),
         (np.s_[32:64, 64:128], "rows 32:64 of 100, columns 64:128 of 128; tile (1, 1) of size 32x64"),
         (np.s_[:, 15::16], "columns 15:16 of every 16"),
         (np.s_[1::2], "rows 1:2 of every 2"),

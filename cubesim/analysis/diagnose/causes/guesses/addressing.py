@@ -121,15 +121,14 @@ def batches(invocation: Invocation) -> Iterator[Guess]:
         x, name = buffer.array, buffer.name
         guess = partial(_guess, invocation, buffer)
         for axis in (axis for axis in range(x.ndim - 2) if x.shape[axis] > 1):
-            own = np.arange(x.shape[axis])
+            own, names = np.arange(x.shape[axis]), invocation.call.roles.axes
+            cause = Cause.WRONG_HEAD if len(names) == x.ndim and names[axis] == "head" else Cause.WRONG_BATCH
             for words, indices in (
                 ("index 0", 0 * own),
                 ("the next index", np.roll(own, -1)),
                 ("the index before", np.roll(own, 1)),
             ):
-                yield guess(
-                    Cause.WRONG_BATCH, f"Along its axis {axis}, {name} was read at {words}", taken, axis, indices
-                )
+                yield guess(cause, f"Along its axis {axis}, {name} was read at {words}", taken, axis, indices)
         for first in range(x.ndim - 2):
             for stored, words in ((True, "stored"), (False, "read")):
                 cause = Cause.WRONG_BATCH if first + 3 < x.ndim else Cause.TRANSPOSED_OPERAND

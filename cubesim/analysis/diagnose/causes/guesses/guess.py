@@ -66,7 +66,19 @@ class Guess:
         inexact = baseline and not mismatch.format.is_integer
         precision = 2.0 ** -min(mismatch.format.fraction_bits, 20) if inexact else 0
         final = not baseline and not self.keeps_form and not self.run
-        return Hypothesis(self.cause, self.explanation, predict, "", self.freedom, final, precision, self.second_choice)
+        by_experts = self.cause is Cause.WRONG_BATCH and any(
+            each.label.kind == "expert" for each in mismatch.products[:1]
+        )
+        return Hypothesis(
+            Cause.WRONG_EXPERT if by_experts else self.cause,
+            self.explanation,
+            predict,
+            "",
+            self.freedom,
+            final,
+            precision,
+            self.second_choice,
+        )
 
 
 class _Variant:

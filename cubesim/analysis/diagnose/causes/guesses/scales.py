@@ -189,4 +189,34 @@ def _scale_variants(x: MXArray) -> Iterator[tuple[tuple[str, object], Callable[[
         for shift in (1, -1):
             words = f"taken from the {'next' if shift > 0 else 'previous'} {'column' if across > x.axis else 'row'}"
             yield (words, ""), moved(np.roll, -shift, across)
+        lines = np.arange(x.shape[across])
+        for size in (size for size in TILE_SIZES if size < len(lines)):
+            yield (f"those of the first tile of {size} in every tile", ""), moved(np.take, lines % size, across)
+            yield (f"those of the tile of {size} before", ""), moved(np.roll, size, across)
         yield ("stored transposed", ""), lambda: replace(x, scales=stored.swapaxes(-2, -3).reshape(stored.shape))
+
+
+def is_scaled(invocation: Invocation) -> bool:
+    """Whether the operands have scales that vary."""
+    microscaled = any(isinstance(x, MXArray) for x in invocation.arguments.values())
+    return microscaled or any(each.array.size > 1 for each in _in_role(invocation, invocation.call.roles.scales))
+
+
+def unscaled_tiles(invocation: Invocation) -> Iterator[Guess]:
+    """Another tile's sums under this tile's scales are not among the right results, so they cannot be looked up."""
+    factors = invocation.call.roles.factors
+    for buffer in (each for each in buffers_of(invocation) if each.name in factors and is_scaled(invocation)):
+        axis, line = (-2, "rows") if buffer.name == factors[0] else (-1, "columns")
+        for size in (size for size in TILE_SIZES if buffer.array.ndim > 1 and size < buffer.array.shape[axis]):
+            explanation = f"Operand {buffer.name}, but not its scales, was read {size} {line} back"
+            moved = buffer.guess(
+                Cause.WRONG_OFFSET,
+                explanation,
+                taken,
+                axis,
+                (np.arange(buffer.array.shape[axis]) - size) % buffer.array.shape[axis],
+            )
+            yield moved
+            explanation = f"The sums of the tile {size} {line} back were still in the accumulator"
+            zeros = partial(buffer.with_elements, np.zeros_like)
+            yield replace(moved, cause=Cause.UNCLEARED_ACCUMULATOR, explanation=explanation, baseline=zeros)

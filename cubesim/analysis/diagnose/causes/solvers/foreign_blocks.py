@@ -4,17 +4,21 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Matrix, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.operand_blocks import FEWEST_POINTS, MOST_BLOCKS, SIGMAS, Centred
 from cubesim.formats.blocks import blocks, ceil_div
-from cubesim.ops.products import Product
+from cubesim.ops.products import Product, dots
+from cubesim.report.display import counted
 
 _NEIGHBOURS = 64
-_MOST_LOOKED_AT = 1 << 23  # elements of the operands, for one look-up
-_WITNESSES = 12
+_MOST_LOOKED_AT = 1 << 22  # elements of the operands, for one look-up
+_WITNESSES, _FEWEST_WITNESSES = 16, 8
+_CLOSE = 0.01
 MATRIX_CAUSES = {"expert": Cause.WRONG_EXPERT, "head": Cause.WRONG_HEAD}
 
 
@@ -32,7 +36,7 @@ def other_matrices(patch: Patch) -> Iterator[Hypothesis]:
         addend = patch.addend
         if with_addend and form.addend and other.shape[0]:
             addend = form.addend(np.minimum(patch.rows, other.shape[0] - 1), patch.columns)
-        return patch.unrounded + left @ right.T + addend - patch.total
+        return patch.unrounded + dots(left, right) + addend - patch.total
 
     few = patch.thinned(2, 4) if len(patch.columns) > 1 else patch.thinned(8, 1)
     for other in patch.mismatch.neighbours(patch.matrix, _NEIGHBOURS):
@@ -49,7 +53,7 @@ def _missing_ranges(patch: Patch) -> list[tuple[slice, float]]:
     """Aligned K ranges whose own products the output lacks, the likeliest first, and by how many standard errors."""
     left, right, error = Centred.of(patch)
     k = left.shape[1]
-    pulls = np.append(0, np.cumsum(np.einsum("rk,rk->k", left, error @ right)))
+    pulls = np.append(0, np.cumsum(np.einsum("rk,rk->k", left, dots(error, right.T))))
     energies = np.append(0, np.cumsum(np.square(left).sum(0) * np.square(right).sum(0)))
     edges = np.unique([*range(0, k, FRACTAL * ceil_div(k, FRACTAL * MOST_BLOCKS)), k])
     gains = -2 * pulls - energies  # what the squared error loses if the products up to each k are put back
@@ -75,10 +79,10 @@ def foreign_blocks(patch: Patch) -> Iterator[Hypothesis]:
     k = patch.product.k
     for ks in [ks for ks, _ in _missing_ranges(patch)] or [slice(0, k)]:
         left, right = (x[:, ks] for x in patch.factors)
-        instead = patch.error + left @ right.T
+        instead = patch.error + dots(left, right)
         for side, (wanted, partner) in enumerate(((instead, right), (instead.T, left))):
             line = len(wanted) // 2
-            if len(partner) >= 4 and (
+            if len(partner) >= _FEWEST_WITNESSES and (
                 source := _look_up(patch, side, wanted[line, :_WITNESSES], partner[:_WITNESSES], ks)
             ):
                 yield _foreign(
@@ -90,51 +94,56 @@ def foreign_blocks(patch: Patch) -> Iterator[Hypothesis]:
 def _look_up(
     patch: Patch, side: int, wanted: np.ndarray, partner: np.ndarray, ks: slice
 ) -> tuple[Matrix, int, int] | None:
-    """The matrix, line and first k of the operand's run that gives `wanted` with `partner`."""
+    """The matrix, line and first k of the operand's run that gives a multiple of `wanted` with `partner`."""
     k, length, affordable = patch.matrix.k, ks.stop - ks.start, _MOST_LOOKED_AT
     own = (patch.rows, patch.columns)[side][0]
-    for matrix in (patch.matrix, *patch.mismatch.neighbours(patch.matrix, 2)):
+    starts = np.unique([ks.start, *range(0, k - length + 1, max(FRACTAL, length & -length))])
+    for matrix in (patch.matrix, *patch.mismatch.neighbours(patch.matrix, _NEIGHBOURS if length == k else 2)):
         assert isinstance(matrix.form, Product)
         nearest = np.argsort(abs(np.arange(matrix.shape[side]) - own))[: max(affordable // k, 0)]
         affordable -= len(nearest) * k
-        for chunk in blocks(len(nearest), matrix.most_lines):
+        for chunk in blocks(len(nearest), max(1, matrix.most_lines * k // (len(starts) * length))):
             lines = finite((matrix.form.left, matrix.form.right)[side](nearest[chunk]))
-            starts = {ks.start, *range(0, k - length + 1, max(FRACTAL, length & -length))}
-            misfits = {
-                start: np.square(lines[:, start : start + length] @ partner.T - wanted).sum(1) for start in starts
-            }
-            start = min(misfits, key=lambda start: misfits[start].min())
-            if misfits[start].min() < wanted @ wanted / 1000:
-                return matrix, int(nearest[chunk][misfits[start].argmin()]), start
+            found = dots(sliding_window_view(lines, length, 1)[:, starts].reshape(-1, length), partner)
+            misfits = 1 - _explained_shares(found, wanted)
+            if misfits.min() < _CLOSE:
+                line, start = divmod(int(misfits.argmin()), len(starts))
+                return matrix, int(nearest[chunk][line]), int(starts[start])
     return None
 
 
+def _explained_shares(candidates: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Squared correlations, without the means, which on positive data are much alike."""
+    candidates, wanted = candidates - candidates.mean(1, keepdims=True), wanted - wanted.mean()
+    return finite(np.square((candidates * wanted).sum(1)) / np.square(candidates).sum(1) / np.square(wanted).sum())
+
+
 def _foreign(found: Patch, side: int, ks: slice, source: Matrix, shift: int, start: int) -> Hypothesis:
-    k, taken = found.matrix.k, slice(start, start + ks.stop - ks.start)
+    k, taken, invocation = found.matrix.k, slice(start, start + ks.stop - ks.start), found.mismatch.invocation
+    scaled = invocation is not None and is_scaled(invocation)
 
     def predict(patch: Patch) -> np.ndarray | None:
         matrix = patch.matrix if source is found.matrix else source
         if not isinstance(matrix.form, Product) or patch.product is None or patch.matrix.k != k:
             return None
         lines = np.clip((patch.rows, patch.columns)[side] + shift, 0, matrix.shape[side] - 1)
-        change = (matrix.form.left, matrix.form.right)[side](lines)[:, taken] - patch.factors[side][:, ks]
-        error = change @ patch.factors[1 - side][:, ks].T
-        return patch.unrounded + (error.T if side else error)
+        partner = patch.factors[1 - side][:, ks]
+        used = dots((matrix.form.left, matrix.form.right)[side](lines)[:, taken], partner)
+        meant = dots(patch.factors[side][:, ks], partner)
+        if scaled and len(partner) >= _FEWEST_WITNESSES:  # the codes may have come without their scales
+            wanted = meant + (patch.error.T if side else patch.error)
+            used *= finite((used * wanted).sum(1) / np.square(used).sum(1))[:, None]
+        return patch.unrounded + ((used - meant).T if side else used - meant)
 
     name, line = found.mismatch.operand_name(side), ("row", "column")[side]
-    where = (
-        f"{abs(shift)} {line}{'s' if abs(shift) != 1 else ''} {'further on' if shift > 0 else 'back'}"
-        if shift
-        else f"the same {line}s"
-    )
+    where = f"{counted(abs(shift), line)} {'further on' if shift > 0 else 'back'}" if shift else f"the same {line}s"
     where += "" if source is found.matrix else f" in {source.label.text}"
     if ks.stop - ks.start == k:
         return Hypothesis(Cause.WRONG_OFFSET, f"Operand {name} was read from {where}", predict, freedom=FITTED)
-    explanation = (
-        f"In place of its block k = {ks.start}:{ks.stop}, "
-        f"{name} gave k = {taken.start}:{taken.stop} from {where}, as a buffer of another tile would"
+    explanation = f"In place of its block k = {ks.start}:{ks.stop}, {name} gave k = {taken.start}:{taken.stop}"
+    return Hypothesis(
+        Cause.STALE_BUFFER, f"{explanation} from {where}, as another tile's buffer would", predict, freedom=2 * FITTED
     )
-    return Hypothesis(Cause.STALE_BUFFER, explanation, predict, freedom=2 * FITTED)
 
 
 def unknown_block(patch: Patch) -> Iterator[Hypothesis]:
@@ -146,7 +155,7 @@ def unknown_block(patch: Patch) -> Iterator[Hypothesis]:
         if sigmas < SIGMAS or ks.stop - ks.start > 0.75 * k:
             return
         left, right = (x[:, ks] for x in patch.factors)
-        instead, words = patch.error + left @ right.T, f"k = {ks.start}:{ks.stop} of {k}"
+        instead, words = patch.error + dots(left, right), f"k = {ks.start}:{ks.stop} of {k}"
         for side, (wanted, partner) in enumerate(((instead.T, right), (instead, left))):
             solvable, reach = len(partner) >= partner.shape[1] + 8, min(rms(patch.slack), rms(patch.error) / 8)
             if solvable and rms(wanted - partner @ np.linalg.lstsq(partner, wanted)[0]) <= reach:
@@ -157,7 +166,7 @@ def unknown_block(patch: Patch) -> Iterator[Hypothesis]:
                     Cause.STALE_BUFFER, explanation, support="Solving for them reproduces the sampled elements."
                 )
                 return
-        if 0.5 < rms(instead) / rms(left @ right.T) < 4:
+        if 0.5 < rms(instead) / rms(dots(left, right)) < 4:
             explanation = (
                 f"The products of {words} were replaced by others, from data that was not found among the inputs"
             )

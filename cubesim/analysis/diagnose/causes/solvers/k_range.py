@@ -9,7 +9,7 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis, runs
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch
-from cubesim.ops.products import Product
+from cubesim.ops.products import Product, dots
 
 _POINTS = 48
 _MOST_TERMS = 1 << 20
@@ -62,7 +62,7 @@ def _with_products(ks: np.ndarray, sign: int, patch: Patch) -> np.ndarray | None
     if patch.product is None or patch.product.k <= ks[-1]:
         return None
     left, right = patch.factors
-    return patch.unrounded + sign * left[:, ks] @ right[:, ks].T
+    return patch.unrounded + sign * dots(left[:, ks], right[:, ks])
 
 
 def describe_ks(product: Product, ks: np.ndarray) -> str:
@@ -111,7 +111,7 @@ def best_range(sums: np.ndarray, target: np.ndarray, mass: np.ndarray | None = N
     With `mass`, distances are divided by `1 + mass[stop] - mass[start]`, as a softmax's are.
     """
     length = sums.shape[1] - 1
-    every, squares, pulls = np.arange(length + 1), np.einsum("pk,pk->k", sums, sums), target @ sums
+    every, squares, pulls = np.arange(length + 1), np.einsum("pk,pk->k", sums, sums), np.einsum("p,pk->k", target, sums)
 
     def best(starts: np.ndarray, stops: np.ndarray, overlaps: np.ndarray) -> tuple[int, int]:
         misfits = squares[starts] + squares[stops] - 2 * (overlaps + pulls[stops] - pulls[starts]) + target @ target
@@ -129,14 +129,14 @@ def best_range(sums: np.ndarray, target: np.ndarray, mass: np.ndarray | None = N
         return float(misfit if mass is None else (misfit + 1e-12 * squares.max()) / (1 + mass[stop] - mass[start]) ** 2)
 
     def to(stop: int) -> tuple[int, int]:
-        return best(every, np.array(stop), sums[:, stop] @ sums)
+        return best(every, np.array(stop), np.einsum("p,pk->k", sums[:, stop], sums))
 
     def since(start: int) -> tuple[int, int]:
-        return best(np.array(start), every, sums[:, start] @ sums)
+        return best(np.array(start), every, np.einsum("p,pk->k", sums[:, start], sums))
 
     # All pairs of edges on a grid, then each end moved freely; and short ranges anywhere.
     edges = np.unique([*every[:: 1 << (length // _MOST_EDGES).bit_length()], length])
-    start, stop = best(edges[:, None], edges, sums[:, edges].T @ sums[:, edges])
+    start, stop = best(edges[:, None], edges, dots(sums.T[edges], sums.T[edges]))
     for _ in range(2):
         start, stop = since(to(stop)[0])
     found = [to(length), since(0), (start, stop)]

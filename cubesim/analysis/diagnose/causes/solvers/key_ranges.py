@@ -12,7 +12,7 @@ from cubesim.analysis.diagnose.causes.solvers.k_range import best_range, edge_fr
 from cubesim.analysis.diagnose.causes.solvers.queries import Queries, masked, reweighted
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.convert import widen
-from cubesim.ops.products import Head
+from cubesim.ops.products import Head, dots
 
 _MOST_TERMS = 1 << 21
 _SIDES = {"keys": (True, False), "values": (False, True), "keys and values": (True, True)}
@@ -128,7 +128,7 @@ def stale_keys(patch: Patch) -> Iterator[Hypothesis]:
     if not isinstance(patch.matrix.form, Head):
         return
     few = Queries(patch.thinned(4 if patch.matrix.k <= 4096 else 1, 128))
-    length, gaps = len(few.keys), few.target - few.weights @ few.values.T
+    length, gaps = len(few.keys), few.target - dots(few.weights, few.values)
     best: list[tuple[float, int, int, str, np.ndarray]] = []
     for size in (size for size in TILE_SIZES if size < length and length // size <= gaps.size):
         weights, values = in_blocks(few.unmasked_weights, size), in_blocks(few.values, size)
@@ -145,7 +145,7 @@ def stale_keys(patch: Patch) -> Iterator[Hypothesis]:
                     )
                     - right
                 )
-                gains = 2 * changes @ gaps.reshape(-1) - np.square(changes).sum(1)
+                gains = 2 * dots(changes, gaps.reshape(1, -1))[:, 0] - np.square(changes).sum(1)
                 for chosen in (gains > np.square(changes).sum(1) / 4, (gains == gains.max()) & (gains > 0)):
                     if chosen.any():
                         best.append((rms(changes[chosen].sum(0) - gaps.reshape(-1)), size, shift, name, chosen))
@@ -161,7 +161,7 @@ def stale_keys(patch: Patch) -> Iterator[Hypothesis]:
 def _pulls(weights: np.ndarray, values: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     """[blocks, rows * columns]: each block's weighted distances from the outputs."""
     weights = weights.swapaxes(0, 1)
-    return (weights @ values.transpose(1, 2, 0) - weights.sum(2, keepdims=True) * outputs).reshape(len(weights), -1)
+    return (dots(weights, values.swapaxes(0, 1)) - weights.sum(2, keepdims=True) * outputs).reshape(len(weights), -1)
 
 
 def _with_other_keys(
@@ -172,4 +172,4 @@ def _with_other_keys(
     queries, order = Queries(patch), np.arange(length)
     order[stale] = used
     weights = queries.head.softmax(queries.scores[:, order], patch.rows) if keys else queries.weights
-    return patch.unrounded + weights @ (queries.values[:, order] if values else queries.values).T - patch.total
+    return patch.unrounded + dots(weights, queries.values[:, order] if values else queries.values) - patch.total

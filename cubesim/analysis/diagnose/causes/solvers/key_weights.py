@@ -11,7 +11,7 @@ from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simp
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Matrix, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.queries import Queries, promising, reweighted
 from cubesim.formats.blocks import ceil_div, in_blocks
-from cubesim.ops.products import Head
+from cubesim.ops.products import Head, dots
 
 _NEIGHBOURS = 128
 _FACTORS = np.exp2(np.arange(-8, 8.5, 0.5))  # of the scale, from which to refine
@@ -26,7 +26,7 @@ def other_scales(patch: Patch) -> Iterator[Hypothesis]:
         return queries.head.softmax(factor * queries.scores, queries.rows)
 
     def errors(factor: float) -> np.ndarray:
-        return finite(weights(factor, few) @ few.values.T - few.target).reshape(-1)
+        return finite(dots(weights(factor, few), few.values) - few.target).reshape(-1)
 
     factor, doubt = min([0, -1, *_FACTORS], key=lambda factor: rms(errors(factor))), math.inf
     for _ in range(5):  # Gauss-Newton
@@ -69,7 +69,7 @@ def other_heads(patch: Patch) -> Iterator[Hypothesis]:
             if keys
             else patch.factors[0]
         )
-        return weights @ (other.form.values(patch.columns) if values else patch.factors[1]).T
+        return dots(weights, other.form.values(patch.columns) if values else patch.factors[1])
 
     few = patch.thinned(1, 32)
     if rms(few.error) < rms(few.unrounded) / 64:

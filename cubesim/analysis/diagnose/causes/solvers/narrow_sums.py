@@ -16,7 +16,7 @@ from cubesim.formats.convert import convert
 from cubesim.formats.rounding import Conversion
 
 _POINTS, _FEWEST_POINTS = 768, 8
-_MOST_SLICES, _MOST_STEPS = 32, 2048
+_MOST_SLICES, _MOST_CUBE_STEPS, _MOST_STEPS = 32, 256, 4096
 _IDENTICAL_SHARE = 0.9
 _SIGMAS, _LEAST_CORRELATION, _SLOPE_MARGIN = 5, 0.2, 4
 _REPEATS = 8
@@ -48,7 +48,8 @@ def narrow_sums(patch: Patch) -> Iterator[Hypothesis]:
     gross = np.median(abs(patch.error[at]) / patch.slack[at]) > 16
     if variety < _FEWEST_POINTS and not gross:
         return
-    cuts = _cuts(product.k)
+    on_cube = patch.mismatch.invocation and patch.mismatch.invocation.plan.kind
+    cuts = _cuts(product.k, _MOST_CUBE_STEPS if on_cube else _MOST_STEPS)
     best: tuple[float, Hypothesis | None] = 0, None
     for order in k_orders(product):
         running = running_sums(terms[:, order]).T
@@ -56,6 +57,8 @@ def narrow_sums(patch: Patch) -> Iterator[Hypothesis]:
         reach = patch.slack[at] * (output.bits > 16)
         sums = _Sums(running, patch.device[at], patch.error[at], size, reach)
         for format in dict.fromkeys([output if output.bits == 16 else FLOAT16, FLOAT16, BFLOAT16]):
+            if np.median(abs(sums.error) / size) > 2.0**-format.fraction_bits * (1 + product.k / 4):
+                continue  # even roundings that all fall one way lose less
             best = max(best, _best_cut(patch, sums, cuts, format, variety), key=lambda each: each[0])
             if best[1] and best[0] > 1:
                 yield best[1]
@@ -66,13 +69,13 @@ def narrow_sums(patch: Patch) -> Iterator[Hypothesis]:
         yield from _coarse_grid(patch, at, size)
 
 
-def _cuts(k: int) -> list[Cut]:
+def _cuts(k: int, most_steps: int) -> list[Cut]:
     """The usual ways to cut K, those with the most slices first."""
     cuts = set()
     for tile in (1, 8, *TILE_SIZES):
         pieces = ceil_div(k, tile)
         lengths = {ceil_div(pieces, count) for count in range(2, _MOST_SLICES + 1)} | {pieces // 2 or 1}
-        lengths |= {1} if pieces <= _MOST_STEPS else set()
+        lengths |= {1} if pieces <= (most_steps if tile < FRACTAL else _MOST_STEPS) else set()
         cuts |= {(*range(0, k, length * tile), k) for length in lengths}
         for count in range(2, min(pieces, _MOST_SLICES // 2) + 1):
             share, spare = divmod(pieces, count)
@@ -122,7 +125,7 @@ def _best_cut(
     # A running sum that has drifted by one place still makes much the same errors.
     errors = np.nan_to_num(np.stack([merged[0], merged[3] - sums.running[-1]]) / sums.size, posinf=0, neginf=0)
     residuals = sums.error / sums.size
-    agreement, energies = errors @ residuals, np.square(errors).sum(2)
+    agreement, energies = (errors * residuals).sum(2), np.square(errors).sum(2)
     correlations = np.nan_to_num(agreement / np.sqrt(energies * (residuals @ residuals)))
     # The errors must be there at their own size, not merely point the same way.
     correlations[~((agreement > energies / _SLOPE_MARGIN) & (agreement < energies * _SLOPE_MARGIN))] = 0
@@ -146,7 +149,7 @@ def _coarse_grid(patch: Patch, at: tuple[np.ndarray, np.ndarray], size: np.ndarr
     """Where 16-bit parts cancel, the result has fewer digits than its format could hold, whatever the cut."""
     device, errors = patch.device[at], abs(patch.error[at])
     for format in (BFLOAT16, FLOAT16):
-        small = (abs(device) < size / 8) & (device != 0)
+        small = (abs(device) < size / 8) & (device != 0) & (format.fraction_bits <= patch.mismatch.format.fraction_bits)
         steps = np.exp2(np.floor(np.log2(abs(device[small]))) - format.fraction_bits + 1)
         plausible = np.median(errors / size) < 2.0**-format.fraction_bits * math.sqrt(patch.matrix.k)
         if len(steps) >= 16 and np.mean(device[small] % steps == 0) >= _IDENTICAL_SHARE and plausible:

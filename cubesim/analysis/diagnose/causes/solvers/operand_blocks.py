@@ -10,6 +10,7 @@ from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, runs
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.k_range import range_hypotheses
 from cubesim.formats.blocks import ceil_div, in_blocks
+from cubesim.ops.products import dots
 
 MOST_BLOCKS = 512
 _MOST_PASSES = 12
@@ -55,10 +56,10 @@ def _pursue(centred: Centred, size: int) -> tuple[np.ndarray, float]:
     """counts[i, j] is how often left block i met right block j, beyond what is right; and the error's share left."""
     left, right = (in_blocks(x, size).swapaxes(0, 1) for x in centred[:2])  # [blocks, lines, size]
     count, error = len(left), centred.error
-    energies = np.square(left).sum(1) @ np.square(right).sum(1).T
+    energies = dots(np.square(left).sum(1), np.square(right).sum(1))
     counts, flat_left = np.zeros((count, count)), left.reshape(count, -1)
     for _ in range(_MOST_PASSES):
-        pulls = flat_left @ (error @ right).reshape(count, -1).T
+        pulls = dots(flat_left, dots(error, right.swapaxes(1, 2)).reshape(count, -1))
         # What a whole step takes off the squared error. A block that met its own partner is far likelier.
         doubt = np.sqrt(energies) * rms(error)
         gains = 2 * abs(pulls) - energies
@@ -85,7 +86,7 @@ def _pursue(centred: Centred, size: int) -> tuple[np.ndarray, float]:
 
 def _pair_products(left: np.ndarray, right: np.ndarray, counts: np.ndarray) -> np.ndarray:
     lefts, rights = np.nonzero(counts)
-    return np.tensordot(left[lefts] * counts[lefts, rights, None, None], right[rights], ([0, 2], [0, 2]))
+    return dots(np.hstack(left[lefts] * counts[lefts, rights, None, None]), np.hstack(right[rights]))
 
 
 def _named_pairs(patch: Patch, counts: np.ndarray, size: int) -> Iterator[Hypothesis]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.mismatch import Patch, Predict, finite, rms
 from cubesim.formats.convert import widen
-from cubesim.ops.products import Head
+from cubesim.ops.products import Head, dots
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Queries:
     @cached_property
     def target(self) -> np.ndarray:
         """The device's output, less the simulation's own rounding errors, most of which the device shares."""
-        return self.weights @ self.values.T + self.patch.error
+        return dots(self.weights, self.values) + self.patch.error
 
     @cached_property
     def logits(self) -> np.ndarray:
@@ -119,13 +119,13 @@ def reweighted(weights: Weights) -> Predict:
         if not isinstance(patch.matrix.form, Head):
             return None
         queries = Queries(patch)
-        return patch.unrounded + (weights(queries) - queries.weights) @ queries.values.T
+        return patch.unrounded + dots(weights(queries) - queries.weights, queries.values)
 
     return predict
 
 
 def promising(few: Queries, weights: Weights) -> bool:
-    return bool(rms(weights(few) @ few.values.T - few.target) < 0.85 * rms(few.patch.error))
+    return bool(rms(dots(weights(few), few.values) - few.target) < 0.85 * rms(few.patch.error))
 
 
 def masked(mask: Mask, queries: Queries) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
 from cubesim.formats.arrays import bits_of
@@ -14,6 +15,7 @@ from cubesim.report.display import number, percent
 _FEWEST_VALUES = 64
 _UNRELATED = 0.2
 _K_STEPS = (8, 16, 32, 64, 128, 256)
+_RANK_LINES = 80
 _GROSS = 8  # slacks
 
 
@@ -57,6 +59,7 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
         )
     elif (
         4 * doubt < 0.5
+        and not (patch.mismatch.invocation and is_scaled(patch.mismatch.invocation))
         and rms(patch.error) > rms(patch.total) / 8
         and abs(_correlation(abs(error), abs(sums))) < _UNRELATED
     ):
@@ -127,6 +130,7 @@ def _rank(patch: Patch) -> int:
     """Of the errors, beyond rounding; 0 unless it is clearly less than full."""
     if min(patch.points.shape) < 4 or rms(patch.error) < _GROSS * rms(patch.slack):
         return 0
+    patch = patch.thinned(_RANK_LINES, _RANK_LINES)
     strengths = np.linalg.svd(patch.error, compute_uv=False)
     floor = rms(patch.slack) * sum(map(math.sqrt, patch.points.shape))
     rank = int(np.count_nonzero(strengths > floor))

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, runs, simplest
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Patch, finite, rms, values_at
 from cubesim.formats.blocks import in_blocks
@@ -30,8 +31,10 @@ def common_ratio(patch: Patch, where: np.ndarray, addend: np.ndarray | float = 0
     slack = np.maximum(spacing / 2 + noise * abs(rough) + abs(device) * 2.0**-23, 1e-150)
     x, y = right / slack, device / slack
     near = abs(y - rough * x) <= 4 * np.median(abs(y - rough * x)) + 2  # saturated values are not
-    ratio = x[near] @ y[near] / (x[near] @ x[near])
-    doubt = max(3 * rms(y[near] - ratio * x[near]) / np.linalg.norm(x[near]), abs(ratio) * 2.0**-23)
+    x, y = x[near], y[near]
+    energy = np.square(x).sum()
+    ratio = (x * y).sum() / energy
+    doubt = max(3 * rms(y - ratio * x) / np.sqrt(energy), abs(ratio) * 2.0**-23)
     ratio = simplest(ratio - doubt, ratio + doubt) if np.isfinite(ratio + doubt) else 0
     return None if ratio in (0, 1) else ratio
 
@@ -144,21 +147,22 @@ def line_offsets(patch: Patch) -> Iterator[Hypothesis]:
             explanation = (
                 f"Each {line} has a number of its own added, here from {offsets.min():.4g} to {offsets.max():.4g}"
             )
-            cause = Cause.MISPLACED_BIAS if addends or axis == 0 else Cause.WRONG_OFFSET
-            if addends or (axis == 0 and patch.product):
-                yield Hypothesis(cause, found or explanation, partial(predict, axis), freedom=4 * FITTED, flexible=True)
+            if addends:
+                yield Hypothesis(
+                    Cause.MISPLACED_BIAS,
+                    found or explanation,
+                    partial(predict, axis),
+                    freedom=4 * FITTED,
+                    flexible=True,
+                )
 
 
 def group_gains(patch: Patch) -> Iterator[Hypothesis]:
     """Regress each row's, or each column's, error on the contributions of its K groups."""
-    invocation, product = patch.mismatch.invocation, patch.product
-    if invocation is None or product is None:
+    invocation = patch.mismatch.invocation
+    if invocation is None or patch.product is None or not is_scaled(invocation):
         return
     microscaled = any(isinstance(x, MXArray) for x in invocation.arguments.values())
-    if not microscaled and not any(
-        np.size(invocation.with_defaults.get(name, 1)) > 1 for name in invocation.call.roles.scales
-    ):
-        return
     for size in _GROUP_SIZES:
         for axis, line in enumerate(_LINES):
             some = patch.thinned(*((128, 4), (4, 128))[axis])
@@ -194,9 +198,9 @@ def _coefficients(patch: Patch, basis: np.ndarray, axis: int, in_fractals: bool 
 
 
 def _look_up(patch: Patch, axis: int, solved: np.ndarray, names: tuple[str, ...], added: bool = False) -> str | None:
-    """Where in an argument the values lie that the first few lines really used."""
+    """Where in an argument the values lie that some of the lines really used."""
     invocation, lines = patch.mismatch.invocation, (patch.columns, patch.rows)[axis]
-    first = np.flatnonzero(lines // FRACTAL == lines[0] // FRACTAL)
+    first = np.flatnonzero(lines // FRACTAL == lines[len(lines) // 2] // FRACTAL)
     if invocation is None or len(first) < _FEWEST_VALUES:
         return None
     # An argument may hold this matrix's values alone, or every matrix's, or one for each row of the whole output.

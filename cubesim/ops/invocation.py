@@ -30,9 +30,7 @@ class Invocation:
 
     @cached_property
     def call(self) -> Call:
-        # aclnn's outputs are among its arguments, and no two calls may share one.
-        arguments = {name: _own_copies(x) if type(x) is tuple else x for name, x in self.arguments.items()}
-        bound = inspect.BoundArguments(self.operator.__signature__, arguments)
+        bound = inspect.BoundArguments(self.operator.__signature__, dict(self.arguments))
         call = self.operator.prepare(*bound.args, **bound.kwargs)
         return call if self.part is None else self.part.call(call)
 
@@ -137,10 +135,6 @@ def _as_argument(x: Any, name: str, copy: bool) -> Any:
         return x
     x = as_array(x, name)
     return x.copy("K") if copy and x.flags.writeable else x
-
-
-def _own_copies(items: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(x.copy("K") if isinstance(x, np.ndarray) else x for x in items)
 
 
 def _dtype_text(x: Any) -> str:

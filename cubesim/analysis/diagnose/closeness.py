@@ -5,6 +5,7 @@ by the spread of its errors; times a margin. Every further legal result that is 
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,13 @@ from cubesim.analysis.diagnose.noise import Allowance, Errors, drop_infinite, in
 from cubesim.analysis.diagnose.subject import differing, values_at
 from cubesim.formats.arrays import format_of
 
-_ELEMENT_MARGIN, _OWN_ELEMENT_MARGIN, _GROUP_MARGIN = 2.5, 3, 1.5
+_ELEMENT_MARGIN, _OWN_ELEMENT_MARGIN, _GROUP_MARGIN = 2.5, 4, 1.5
 # Errors as small as float32's vary more from one correct kernel to the next.
-_FLOAT32_NOISE, _FLOAT32_MARGIN = 2.0**-15, 2
-_DRIFT, _SIGMAS = 0.3, 5  # a bias is a mean above this share of the noise, plus so many standard errors
-_SAMPLED_ELEMENTS, _SAMPLED_GROUPS, _FEWEST_FOR_QUANTILES = 1 << 15, 1 << 10, 10
+_FLOAT32_NOISE, _FLOAT32_MARGIN = 2.0**-15, 3
+_DRIFT, _SIGMAS = 0.2, 5  # a bias is a mean above this share of the noise, plus so many standard errors
+_SAMPLED, _SAMPLED_GROUPS, _FEWEST_FOR_QUANTILES = 1 << 15, 1 << 10, 10
 _MOST_OVER_NORM = 32
+_UNUSUAL_SHARE, _FEWEST_UNUSUAL = 0.005, 8
 
 
 class Failure(NamedTuple):
@@ -31,20 +33,27 @@ class Failure(NamedTuple):
     share: float  # of the elements that are beyond their own limit
 
 
-class _Legal:
+class _Samples:
     """Samples of the errors of one way to the result, on these operands or on ones like them."""
 
     def __init__(self) -> None:
         self.sizes, self.units = np.zeros(0), np.zeros(0)
         self.groups: dict[Grouping, list[np.ndarray]] = {}
 
-    def level(self, grain: np.ndarray | float) -> float:
-        """About the largest error of an ordinary element. `grain` is the size of the last place."""
+    def reach(self, kind: Grouping, figures: np.ndarray) -> np.ndarray:
+        """Take in one more sample of each group's figures, and say how large each figure may be in any group."""
+        flat = figures.reshape(len(figures), -1)
+        picked = np.random.default_rng(0).permutation(flat.shape[1])[:_SAMPLED_GROUPS]
+        self.groups.setdefault(kind, []).append(flat[:, picked])
+        return np.float32([_reach(each) for each in np.concatenate(self.groups[kind], 1)]).reshape(-1, 1, 1, 1)
+
+    def level(self, last_place: np.ndarray | float) -> float:
+        """About the largest error of an ordinary element."""
         erring = self.sizes > 0
         if not erring.any():
             return 0
         # Noise far below the last place shows in few elements, and their share tells its size.
-        faint = min(_reach(self.sizes[erring]), 8 * float(np.mean(erring) * np.median(grain / self.units)))
+        faint = min(_reach(self.sizes[erring]), 8 * float(np.mean(erring) * np.median(last_place / self.units)))
         weights = np.square(self.units[erring] / self.units[erring].max())
         in_norm = math.sqrt(np.average(np.square(self.sizes[erring]), weights=weights))
         return min(max(faint, _reach(self.sizes)), _MOST_OVER_NORM * in_norm)
@@ -55,84 +64,101 @@ class Closeness:
 
     def __init__(self, errors: Errors, allowance: Allowance, device: np.ndarray) -> None:
         self.errors, self.device, self._kinds = errors, device, groupings(device.shape)
+        self._format = format_of(device, "the output")
         self.allow(allowance)
         self._level = 0.0
         self._largest = np.zeros(device.shape, np.uint16)  # the legal errors, as `size_bits`
-        self._own: dict[Grouping, np.ndarray] = {}  # the same for each group: [(size, upward, outward), *groups]
-        self._anywhere: dict[Grouping, np.ndarray] = {}
-        self._legal: dict[str, _Legal] = {}
-        points = np.random.default_rng(0).integers(device.size, size=_SAMPLED_ELEMENTS)
-        points = np.arange(device.size) if device.size <= _SAMPLED_ELEMENTS else points
-        self._points = points[values_at(errors.reference, points) != 0]  # what a mask zeroes tells nothing
+        # For each grouping, what may be expected of [(size, upward, outward), *groups].
+        self._legal_figures: dict[Grouping, np.ndarray] = {}
+        self._simulated_figures: dict[Grouping, np.ndarray] = {}
+        self._samples: dict[str, _Samples] = {}
 
     def allow(self, allowance: Allowance) -> None:
         self._allowance, self.device_errors = allowance, self.errors.of(self.device, allowance)
 
-    def admit(self, name: str, result: np.ndarray, errors: Errors | None = None) -> None:
-        """Raise the limits to a legal result's. `errors` measures it, if it is for other operands."""
-        errors, legal = errors or self.errors, self._legal.setdefault(name, _Legal())
+    def admit(self, result: np.ndarray, route: str = "", errors: Errors | None = None) -> None:
+        """Raise the limits to those of a route's result, or the simulation's. `errors` is for other operands."""
+        errors, samples = errors or self.errors, self._samples.setdefault(route, _Samples())
         found = drop_infinite(errors.of(result, Allowance()))
         np.maximum(self._largest, size_bits(found), out=self._largest)
-        legal.sizes = np.append(legal.sizes, abs(values_at(found, self._points)))
-        legal.units = np.append(legal.units, np.nan_to_num(errors.units_at(self._points), nan=1, posinf=1))
-        format = format_of(result, "a result")
-        level = legal.level(1.0 if format.is_integer else legal.units * 2.0**-format.fraction_bits)
-        self._level = max(self._level, level)
-        for kind, (_, *figures) in zip(self._kinds, self._figures(found, errors, self._kinds), strict=True):
-            own = np.stack(figures)
-            self._own[kind] = np.maximum(own, self._own.get(kind, 0))
-            flat = own.reshape(len(own), -1)
-            picked = np.random.default_rng(0).permutation(flat.shape[1])[:_SAMPLED_GROUPS]
-            legal.groups.setdefault(kind, []).append(flat[:, picked])
-            reach = np.array([_reach(each) for each in np.concatenate(legal.groups[kind], 1)])
-            self._anywhere[kind] = np.maximum(reach.reshape(-1, 1, 1, 1), self._anywhere.get(kind, 0))
+        samples.sizes = np.append(samples.sizes, abs(values_at(found, self._points)))
+        samples.units = np.append(samples.units, np.nan_to_num(errors.units_at(self._points), nan=1, posinf=1))
+        last_place = 1.0 if self._format.is_integer else samples.units * 2.0**-self._format.fraction_bits
+        self._level = max(self._level, samples.level(last_place))
+        for kind, figures in zip(self._kinds, self._figures(found, errors, self._kinds), strict=True):
+            expected = np.maximum(figures[1:], samples.reach(kind, figures[1:]))
+            for known in (self._legal_figures,) if route else (self._legal_figures, self._simulated_figures):
+                known[kind] = np.maximum(expected, known.get(kind, 0))
 
     def failure(self) -> Failure | None:
-        worst, count = 0.0, 0
+        worst, beyond, unusual = 0.0, 0, 0
         for chunk in chunks_of_tiles(self.device.shape):
-            ratios = self._element_ratios(chunk)
-            worst, count = max(worst, float(ratios.max())), count + int(np.count_nonzero(ratios > 1))
-        failures = [Failure("element", False, worst, count / self.device.size)]
+            ratios, is_unusual = self._element_ratios(chunk)
+            worst = max(worst, float(ratios.max()))
+            beyond, unusual = beyond + np.count_nonzero(ratios > 1), unusual + np.count_nonzero(is_unusual)
+        found = [("element", False, worst), ("output", False, unusual / self._most_unusual)]
         for kind, figures in zip(self._kinds, self._figures(self.device_errors, self.errors, self._kinds), strict=True):
             size, *biases = self._group_ratios(kind, figures).max((1, 2, 3)).tolist()
-            failures.append(Failure(kind.name, max(biases) > size, max(size, *biases), failures[0].share))
-        failure = max(failures, key=lambda each: each.ratio)
-        return failure if failure.ratio > 1 else None
+            found.append((kind.name, max(biases) > size, max(size, *biases)))
+        place, biased, ratio = max(found, key=lambda each: each[2])
+        return Failure(place, biased, float(ratio), float(beyond / self.device.size)) if ratio > 1 else None
 
     def wrong(self) -> np.ndarray:
         """The elements beyond their limits, then all that differ in the smallest groups that fail without those."""
         shape = self.device.shape
-        wrong = np.empty(shape, bool)
+        wrong, unusual = np.empty(shape, bool), np.empty(shape, bool)
         for chunk in chunks_of_tiles(shape):
-            wrong[chunk] = self._element_ratios(chunk) > 1
+            ratios, unusual[chunk] = self._element_ratios(chunk)
+            wrong[chunk] = ratios > 1
+        if np.count_nonzero(unusual) - np.count_nonzero(wrong) > self._most_unusual:
+            wrong = unusual
         changed = differing(self.device, self.errors.simulated)
         for kind in self._kinds:
             (figures,) = self._figures(self.device_errors, self.errors, [kind], wrong)
             wrong |= changed & kind.spread(self._group_ratios(kind, figures).max(0) > 1, shape)
-        return wrong if wrong.any() else changed
+        return wrong if wrong.any() else unusual if unusual.any() else changed
 
     def noise_at(self, points: np.ndarray) -> np.ndarray:
         """About three standard deviations of a correct result before its last rounding, at flat indices."""
         return (self._level + 2 * self._allowance.relative) * self.errors.units_at(points)
+
+    @cached_property
+    def _points(self) -> np.ndarray:
+        size = self.device.size
+        points = np.random.default_rng(0).integers(size, size=_SAMPLED) if size > _SAMPLED else np.arange(size)
+        return points[values_at(self.errors.reference, points) != 0]  # what a mask zeroes tells nothing
 
     @property
     def _margin(self) -> float:
         return _FLOAT32_MARGIN if self._level < _FLOAT32_NOISE and self._allowance.relative else 1
 
     @property
-    def _element_limit(self) -> float:
+    def _most_unusual(self) -> float:
+        return max(_FEWEST_UNUSUAL, _UNUSUAL_SHARE * self.device.size)
+
+    @property
+    def _usual_limit(self) -> float:
         return self._margin * _ELEMENT_MARGIN * self._level
 
-    def _element_ratios(self, chunk: Chunk) -> np.ndarray:
+    @property
+    def _element_limit(self) -> float:
+        """A few elements may be the wrong neighbour of the exact value, even if the simulation's never are."""
+        if self._format.is_integer or not self._allowance.relative:
+            return self._usual_limit
+        return max(self._usual_limit, 2.0 ** -(self._format.fraction_bits + 1))
+
+    def _element_ratios(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+        """Each error over its limit, and whether it is beyond the usual."""
         own = self._margin * _OWN_ELEMENT_MARGIN * in_float32(self._largest[chunk])
-        return _ratios(abs(in_float32(self.device_errors[chunk])), np.maximum(own, self._element_limit))
+        sizes = abs(in_float32(self.device_errors[chunk]))
+        return _ratios(sizes, np.maximum(own, self._element_limit)), sizes > np.maximum(own, self._usual_limit)
 
     def _figures(
         self, found: np.ndarray, errors: Errors, kinds: list[Grouping], left_out: np.ndarray | None = None
     ) -> list[np.ndarray]:
         """For each group: its count, and its errors' RMS and the sizes of their means upward and away from zero.
 
-        They are in units of the element limit at most, so that one element neither condemns nor excuses a group.
+        Errors count up to the element limit, so that one element neither condemns nor excuses a group.
         """
         limit = np.float32(self._element_limit or 1)
 
@@ -149,11 +175,15 @@ class Closeness:
         return figures
 
     def _group_ratios(self, kind: Grouping, figures: np.ndarray) -> np.ndarray:
-        count, legal = np.maximum(figures[0], 1), np.maximum(self._own[kind], self._anywhere[kind])
-        limits = self._margin * _GROUP_MARGIN * legal
+        count, legal, simulated = np.maximum(figures[0], 1), self._legal_figures[kind], self._simulated_figures[kind]
+        limits = np.empty_like(legal)
         # In any group, two elements may be as far off as one may be.
-        limits[0] = np.hypot(limits[0], self._element_limit * np.sqrt(2 / count))
-        limits[1:] += self._margin * legal[0] * (_DRIFT + _SIGMAS / np.sqrt(count)) + 2 * self._element_limit / count
+        limits[0] = np.hypot(self._margin * _GROUP_MARGIN * legal[0], self._element_limit * np.sqrt(2 / count))
+        # A noisy route excuses no bias in a result that has less noise.
+        noise = np.clip(figures[1], simulated[0], legal[0])
+        bias = np.maximum(simulated[1:], legal[1:] * _ratios(noise, legal[0]))
+        chance = noise * (_DRIFT + _SIGMAS / np.sqrt(count))
+        limits[1:] = self._margin * (_GROUP_MARGIN * bias + chance) + 2 * self._element_limit / count
         return _ratios(figures[1:], limits)
 
 

@@ -6,7 +6,7 @@ what another order of summation costs. Any other float result must be as close t
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -20,6 +20,7 @@ from cubesim.analysis.diagnose.groups import as_matrices
 from cubesim.analysis.diagnose.magnitudes import term_magnitudes
 from cubesim.analysis.diagnose.noise import Allowance, Errors, size_bits
 from cubesim.analysis.diagnose.subject import (
+    Choice,
     Outcome,
     differing,
     is_determined,
@@ -97,13 +98,14 @@ def _judge_order(invocation: Invocation, device: np.ndarray, outcome: Outcome) -
         return _unless_undecided(grade, _usual(grade, device, outcome))
     elif not grade.totals["impossible"] and (excuse := _excuse(invocation, tolerance, grade, device, outcome, wrong)):
         return _unless_undecided(grade, excuse)
-    if _rounds_operands(invocation) or not grade.totals["impossible"]:
-        errors = _errors(invocation, outcome.output, invocation.reference()).with_typical_sizes()
-        closeness = Closeness(errors, Allowance(), device.reshape(errors.simulated.shape))
-        closeness.admit("simulation", errors.simulated)
-        if closeness.failure() is None:
-            return Judgement("rounding", f"That is no other order, but it {_AS_CLOSE.format('the simulation')}")
-    return Judgement("bug", reason, wrong=wrong, unrounded=lambda: outcome.accumulators, noise=noise)
+    errors = _errors(invocation, outcome.output, invocation.reference()).with_typical_sizes()
+    closeness = Closeness(errors, Allowance(), device.reshape(errors.simulated.shape))
+    closeness.admit(errors.simulated)
+    if closeness.failure() is None:
+        return Judgement("rounding", f"That is no other order, but it {_AS_CLOSE.format('the simulation')}")
+    # Only a route that is more than another order can lose more than the limits that have failed.
+    lossy = (each for each in other_routes(invocation) if tolerance.grade(each.output, outcome).suspicious)
+    return _by_choices(closeness, lossy) or Judgement("bug", reason, None, wrong, lambda: outcome.accumulators, noise)
 
 
 def _usual(grade: Grade, device: np.ndarray, outcome: Outcome) -> Judgement:
@@ -181,9 +183,15 @@ def _worst_points(grade: Grade, device: np.ndarray) -> np.ndarray:
     return np.ravel_multi_index(tuple(zip(*grade.totals.worst(_WORST_EXAMINED), strict=True)), device.shape)
 
 
-def _rounds_operands(invocation: Invocation) -> bool:
-    plan = invocation.plan
-    return any(plan.operand_steps.values()) or any(step.format != plan.format for step in plan.output_steps)
+def _by_choices(closeness: Closeness, choices: Iterable[Choice]) -> Judgement | None:
+    """Admit one legal result after another, until the output is as good as they are."""
+    for cause, words, output in choices:
+        if same_bits(closeness.device, shaped := output.reshape(closeness.device.shape)):
+            return Judgement("rounding", f"They are the bits of a legal choice: {words}.", cause)
+        closeness.admit(shaped, words)
+        if closeness.failure() is None:
+            return Judgement("rounding", f"The output {_AS_CLOSE.format(f'a legal choice ({words})')}")
+    return None
 
 
 def _judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.ndarray) -> Judgement:
@@ -209,20 +217,16 @@ def _judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.n
     closeness = Closeness(errors.with_typical_sizes(), allowance, shaped)
     if not size_bits(closeness.device_errors).any():
         return passing(within)
-    closeness.admit("simulation", errors.simulated)
+    closeness.admit(errors.simulated)
     if roles.summands and closeness.failure():
         closeness.allow(_with_sizes(allowance, invocation, shaped))
-    if not (failure := closeness.failure()):
+    if closeness.failure() is None:
         return passing(f"The output {_AS_CLOSE.format('the simulation')}")
     kinds = [plan.kind]
     chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))
-    for cause, words, output in itertools.chain(other_routes(invocation), other_chips(invocation, chips)):
-        if same_bits(device, output):
-            return passing(f"They are the bits of a legal choice: {words}.", cause)
-        closeness.admit(words, output.reshape(shaped.shape))
-        if not (failure := closeness.failure()):
-            return passing(f"The output {_AS_CLOSE.format(f'a legal choice ({words})')}")
-    if not (failure := _after_more_samples(invocation, closeness, failure)):
+    if found := _by_choices(closeness, itertools.chain(other_routes(invocation), other_chips(invocation, chips))):
+        return passing(found.reason, found.cause)
+    if not (failure := _after_more_samples(invocation, closeness)):
         return passing(f"The output {_AS_CLOSE.format('the simulation is on such data')}")
     return Judgement(
         "bug",
@@ -264,9 +268,9 @@ def _by_convention(
     return simulated, reference
 
 
-def _after_more_samples(invocation: Invocation, closeness: Closeness, failure: Failure | None) -> Failure | None:
+def _after_more_samples(invocation: Invocation, closeness: Closeness) -> Failure | None:
     """The simulation may have been lucky where the device was not, so sample its noise on almost the same operands."""
-    shape, samples = closeness.device.shape, _perturbed(invocation)
+    shape, samples, failure = closeness.device.shape, _perturbed(invocation), closeness.failure()
     large = closeness.device.size >= _FEWEST_HOPELESS
     for (drawn, hopeless), (wanted, _) in itertools.pairwise(_HOPELESS.items()):
         if not failure or (large and (failure.ratio > hopeless or (drawn and failure.share > _HOPELESS_SHARE))):
@@ -276,7 +280,7 @@ def _after_more_samples(invocation: Invocation, closeness: Closeness, failure: F
                 errors = _errors(invocation, np.atleast_1d(other.run()), np.atleast_1d(other.reference()))
                 if errors.simulated.shape == shape:
                     errors = errors._replace(rows=closeness.errors.rows, columns=closeness.errors.columns)
-                    closeness.admit("simulation", errors.simulated, errors)
+                    closeness.admit(errors.simulated, errors=errors)
         failure = closeness.failure()
     return failure
 

@@ -12,6 +12,7 @@ import numpy as np
 from cubesim.analysis.diagnose.groups import Chunk, chunks_of_tiles
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.arrays import bits_of, format_of
+from cubesim.formats.blocks import part
 from cubesim.formats.catalog import BFLOAT16, FLOAT32, FLOAT64, Format
 from cubesim.formats.codec import decode, encode
 from cubesim.formats.convert import convert_value, widen
@@ -22,6 +23,7 @@ from cubesim.report.metrics import is_finite, same, ulp
 
 _FEWEST_IN_LINE = 8  # a shorter row or column has no typical size of its own
 _RMS_OVER_GEOMETRIC_MEAN = 1.9  # of a normal distribution
+_BINADES_TO_MEAN = 2  # from the mean of the lower exponents: more than a normal distribution has
 _SMALLEST_NORMAL = 2.0**FLOAT32.min_exponent
 _NOTHING = np.zeros(())
 _INFINITE_BITS, _SIZE_BITS = 0x7F80, 0x7FFF  # of bfloat16
@@ -47,20 +49,31 @@ class Errors(NamedTuple):
     columns: np.ndarray = _NOTHING
 
     def with_typical_sizes(self) -> "Errors":
-        """From geometric means, which a few large elements hardly move."""
-        shape = self.reference.shape
-        by_row, by_column = np.zeros((2, *shape[:2], 1)), np.zeros((2, shape[0], 1, shape[2]))
-        for chunk in chunks_of_tiles(shape):
-            logs = np.log2(abs(self.reference[chunk]))
-            counted = np.isfinite(logs)
-            terms = np.stack([np.where(counted, logs, 0), counted])
-            by_row[:, chunk[0], chunk[1]] += terms.sum(3, keepdims=True)
-            by_column[:, chunk[0], :, chunk[2]] += terms.sum(2, keepdims=True)
-        by_matrix = by_row.sum(2, keepdims=True)
-        whole = _mean(by_matrix.sum(1, keepdims=True), 1, FLOAT32.min_exponent)
-        matrix = _mean(by_matrix, _FEWEST_IN_LINE, whole)
-        rows, columns = (_mean(each, _FEWEST_IN_LINE, matrix) for each in (by_row, by_column))
+        """From geometric means, which a few large elements hardly move.
+
+        Where many are large, as under an additive mask, the mean of those below the first mean takes its place.
+        """
+        first = self._mean_exponents((np.array(math.inf),) * 3)
+        lower = self._mean_exponents(first)
+        rows, columns, matrix = (np.minimum(a, b + _BINADES_TO_MEAN) for a, b in zip(first, lower, strict=True))
         return self._replace(rows=_RMS_OVER_GEOMETRIC_MEAN * np.exp2(rows), columns=np.exp2(columns - matrix))
+
+    def _mean_exponents(self, ceilings: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        """For each row, column and matrix, of the elements up to its ceiling. Zeros do not count."""
+        matrices, rows, columns = shape = self.reference.shape
+        shapes = (matrices, rows, 1), (matrices, 1, columns), (matrices, 1, 1)
+        sums = [np.zeros((2, *each), np.float32) for each in shapes]
+        for chunk in chunks_of_tiles(shape):
+            exponents = np.log2(abs(self.reference[chunk])).astype(np.float32, copy=False)
+            finite = np.isfinite(exponents)
+            exponents[~finite] = 0
+            for total, ceiling, axes in zip(sums, ceilings, (2, 1, (1, 2)), strict=True):
+                counted = (finite & (exponents <= part(ceiling, chunk) + 1)).astype(np.float32)
+                part(total[0], chunk)[...] += (exponents * counted).sum(axes, keepdims=True)
+                part(total[1], chunk)[...] += counted.sum(axes, keepdims=True)
+        matrix = _mean(sums[2], _mean(sums[2].sum(1, keepdims=True), np.float32(FLOAT32.min_exponent)))
+        by_row = _mean(sums[0], matrix) if columns >= _FEWEST_IN_LINE else matrix
+        return by_row, _mean(sums[1], matrix) if rows >= _FEWEST_IN_LINE else matrix, matrix
 
     def of(self, result: np.ndarray, allowance: Allowance) -> np.ndarray:
         """The signed errors beyond the allowance, as bfloat16. They are infinite for an unmatched NaN or Inf."""
@@ -93,9 +106,9 @@ def in_float32(errors: np.ndarray) -> np.ndarray:
     return widen(errors.view(BFLOAT16.dtype), FLOAT32)
 
 
-def _mean(sums: np.ndarray, fewest: int, otherwise: np.ndarray | float) -> np.ndarray:
+def _mean(sums: np.ndarray, otherwise: np.ndarray | np.float32) -> np.ndarray:
     total, count = sums
-    return np.where(count >= fewest, total / np.maximum(count, 1), otherwise)
+    return np.where(count > 0, total / np.maximum(count, 1), otherwise)
 
 
 def _error(formats: tuple[Format, ...], clamps: bool, working: Format, *codes: Value) -> Value:
@@ -111,9 +124,13 @@ def _error(formats: tuple[Format, ...], clamps: bool, working: Format, *codes: V
         limit = largest + 0.5 * ulp(largest, format)
         overflowed = (result * target == math.inf) if format.inf_code else (result != result)
         result = where(overflowed & is_finite(target), copysign(maximum(abs(target), limit), target), result)
-    allowed = relative * (abs(target) + nearby * typical + abs(sizes)) + 0.5 * ulp(target, format)
+    allowed = relative * (abs(target) + nearby * typical + abs(sizes)) + 0.5 * ulp(
+        minimum(abs(target), abs(result)), format
+    )
     allowed += ulps * ulp(maximum(abs(target), abs(simulated)) * (1 + 2.0**-working.fraction_bits), working)
-    allowed += where(relative > 0, constant(_SMALLEST_NORMAL, F64, result.lanes), 0)  # subnormals may be flushed
+    # Intermediate values may be flushed in float32, or underflow in the output's format.
+    underflow = 0 if format.is_integer or format.bits < 16 else max(_SMALLEST_NORMAL, 2 * format.smallest)
+    allowed += where(relative > 0, constant(underflow, F64, result.lanes), 0)
     size = (abs(result - target) - allowed) / maximum(maximum(abs(target), typical), _SMALLEST_NORMAL)
     size = where(size != size, math.inf, maximum(size, 0))
     # Whether a NaN or an Inf comes of Inf - Inf depends on the order.

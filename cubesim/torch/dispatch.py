@@ -56,6 +56,7 @@ class Dispatcher(TorchDispatchMode):
     def run(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The result of one operator overload, such as `torch.ops.aten.mm.default`."""
         route = route_of(func)
+        self.trace.modules.claim_new_nodes()
         if route.kind is Kind.OPEN:
             if not any(x.is_nested for x in tensors_in(args)):  # nested tensors have kernels of their own
                 # Not `func.decompose`, whose Python versions would give inference_mode other bits than no_grad.
@@ -160,7 +161,7 @@ class Dispatcher(TorchDispatchMode):
         """Give `result` its value in the float64 run. Returns its value on the same operands, if that differs."""
         shadows, entry = self.trace.shadows, route.entry
         assert shadows is not None and entry is not None
-        if entry.on_cube and func.namespace == "aten" and route.name != "lerp":
+        if entry.on_cube and route.name != "lerp":
             # cubesim's references read 16-bit weights as they are, where torch would need a float64 copy.
             local = accumulated = _references(lowering)
             if shadow_args := shadows.substitute(args):

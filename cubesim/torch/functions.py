@@ -61,9 +61,9 @@ class Layers(TorchFunctionMode):
         if torch.is_autocast_enabled("cpu"):
             return _call(func, args, kwargs)
         name = _SHORTCUTS.get(func)
-        if name is None or not self._can_skip_dispatcher() or "out" in kwargs:
+        if name is None or "out" in kwargs or not self._can_skip_dispatcher():
             return func(*args, **kwargs)
-        if name and (kwargs or not is_exact(name, args, kwargs)):
+        if name and (kwargs or len(args) != 2 or not is_exact(name, args, kwargs)):
             return func(*args, **kwargs)
         mode = _pop_torch_dispatch_stack(None)
         try:
@@ -76,7 +76,9 @@ class Layers(TorchFunctionMode):
 
     def _can_skip_dispatcher(self) -> bool:
         """Another mode must see every operator, and `torch.compile` would compile whatever runs outside ours."""
-        return self._takes_shortcuts and _len_torch_dispatch_stack() == 1 and not get_eval_frame_callback()
+        if not self._takes_shortcuts or torch.is_grad_enabled():  # it also tells which module made each autograd node
+            return False
+        return _len_torch_dispatch_stack() == 1 and not get_eval_frame_callback()
 
     def _layer(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _LINEARS or func in _ATTENTIONS:
@@ -131,7 +133,7 @@ class Layers(TorchFunctionMode):
         return self._as(role, functional.linear, rows, weight, bias).view(*input.shape[:-1], len(weight))
 
     def _cast_weight(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        if self._is_weight(weight) and weight.dtype != dtype and not _is_watched(weight):
+        if type(weight) is Parameter and weight.dtype != dtype and is_dense(weight) and not torch.is_grad_enabled():
             return self._dispatcher.weights.get(weight, dtype, lambda: cast_floats(dtype, "cpu", weight))
         return cast_floats(dtype, "cpu", weight)
 
@@ -156,17 +158,14 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _is_one_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether torch would make one product of these, with nothing above the dispatcher that has to see it."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing():
+        return False
+    dtype = input.dtype
     for x in (input, weight) if bias is None else (input, weight, bias):
-        if _is_watched(x) or x.dtype != input.dtype or not is_dense(x) or not x.is_contiguous():
+        if type(x) not in _PLAIN or x.dtype is not dtype or not is_dense(x) or not x.is_contiguous():
             return False
-    return input.dtype in FLOATS and (bias is None or bias.shape == weight.shape[:1])
-
-
-def _is_watched(x: Tensor) -> bool:
-    """Whether autograd, a transform or a subclass has to see what is done with it."""
-    if type(x) not in _PLAIN or (x.requires_grad and torch.is_grad_enabled()):
-        return True
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()
+    return dtype in FLOATS and (bias is None or bias.shape == weight.shape[:1])
 
 
 @contextmanager

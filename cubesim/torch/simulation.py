@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +13,6 @@ from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.plan import intercepting
 from cubesim.torch.dispatch import Dispatcher, Simulated
 from cubesim.torch.functions import Layers
-from cubesim.torch.modules import OUTSIDE
 from cubesim.torch.routes import name_of
 from cubesim.torch.settings import Settings
 from cubesim.torch.threads import watching_other_threads
@@ -22,7 +20,6 @@ from cubesim.torch.trace import Trace
 
 T = TypeVar("T")
 
-_ELSEWHERE = "it ran on another thread"
 
 
 class NotSimulatedWarning(UserWarning):
@@ -77,7 +74,6 @@ def simulating(dispatcher: Dispatcher) -> Iterator[Trace]:
     trace = dispatcher.trace
     with (
         _one_torch_thread(),
-        trace.modules.watching(partial(trace.add_skipped, "forward", _ELSEWHERE)),
         intercepting(dispatcher.run_own_operator),
         dispatcher,
         Layers(dispatcher),
@@ -88,7 +84,7 @@ def simulating(dispatcher: Dispatcher) -> Iterator[Trace]:
 @contextmanager
 def _warning_afterwards(dispatcher: Dispatcher) -> Iterator[Trace]:
     trace = dispatcher.trace
-    watching = watching_other_threads(lambda op: trace.add_skipped(name_of(op), _ELSEWHERE, OUTSIDE))
+    watching = watching_other_threads(lambda op: trace.add_skipped(name_of(op), "it ran on another thread"))
     with simulating(dispatcher), watching:
         yield trace
     for message in shortfalls(trace):

@@ -10,7 +10,10 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.library import Library
 
-_PRODUCTS = "mm bmm mv dot addmm addmv baddbmm addbmm _int_mm convolution _scaled_dot_product_flash_attention_for_cpu"
+_WATCHED = """
+    mm bmm mv dot addmm addmv baddbmm addbmm _int_mm convolution mkldnn_rnn_layer _native_multi_head_attention
+    _transformer_encoder_layer_fwd _scaled_dot_product_flash_attention_for_cpu native_layer_norm _softmax gelu silu
+"""
 # Every call passes this key on its way to a backend, and only functions that make tensors have a kernel there.
 _KEY = DispatchKey.BackendSelect
 
@@ -20,10 +23,10 @@ _libraries: list[Library] = []
 
 
 @contextmanager
-def watching_other_threads(on_product: Callable[[Any], None]) -> Iterator[None]:
-    """Call `on_product` with each matrix operator that a thread without a block of its own runs on the CPU."""
+def watching_other_threads(on_operator: Callable[[Any], None]) -> Iterator[None]:
+    """Call `on_operator` with each product, norm or activation that a thread without a block runs on the CPU."""
     with _lock:
-        _listeners[threading.get_ident()] = on_product
+        _listeners[threading.get_ident()] = on_operator
         if not _libraries:
             _libraries.append(_register())
     try:
@@ -39,7 +42,7 @@ def watching_other_threads(on_product: Callable[[Any], None]) -> Iterator[None]:
 
 def _register() -> Library:
     library = Library("aten", "IMPL")
-    for name in _PRODUCTS.split():
+    for name in _WATCHED.split():
         packet = getattr(torch.ops.aten, name)
         for op in (getattr(packet, each) for each in ("default", "out") if each in packet.overloads()):
             library.impl(op, partial(_pass_on, op), _KEY.name, with_keyset=True)

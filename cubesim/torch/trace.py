@@ -108,8 +108,8 @@ class Trace:
             self._quantised[module] = not patterns
         return quantisation.role if self._quantised[module] else "linear"
 
-    def add_skipped(self, operation: str, reason: str, module: str | None = None) -> None:
-        self.skipped[module or self.modules.locate()[0], operation, reason] += 1
+    def add_skipped(self, operation: str, reason: str) -> None:
+        self.skipped[self.modules.locate()[0], operation, reason] += 1
 
     def add(
         self,

@@ -285,7 +285,7 @@ def test_what_was_not_simulated_is_listed():
         thread.join()
     assert torch.equal(double, a.double() @ a.double())
     listed = [str(each) for each in trace.report().not_simulated]
-    words = ["float64", "linalg_inv", "not a dense", "at most 255", "forward in Linear", "aten.addmm"]
+    words = ["float64", "linalg_inv", "not a dense", "at most 255", "aten.addmm in Linear"]
     assert all(word in line for word, line in zip(words, listed, strict=True))
     assert "Not simulated" in str(trace.report()) and not trace.report().rows
 
@@ -382,7 +382,6 @@ def test_torch_is_left_as_it_was_even_after_an_error():
     with pytest.raises(cubesim.CubeSimError, match="nested"), simulate(), simulate():
         pass
     assert torch.equal(model(x), before) and torch.get_num_threads() == threads
-    assert not nn.modules.module._global_forward_hooks and not nn.modules.module._global_forward_pre_hooks
 
 
 def test_models_can_be_made_and_copied_in_the_block():

@@ -172,12 +172,6 @@ def elementwise_reference(formula: Callable[..., Any], *operands: np.ndarray) ->
     return out
 
 
-def in_float64(formula: Callable[..., Any], *operands: np.ndarray) -> np.ndarray:
-    """Any NumPy formula on whole widened operands."""
-    with np.errstate(all="ignore"):
-        return np.asarray(formula(*map(widen, operands)))
-
-
 def rounded_to(format: Format, x: np.ndarray) -> np.ndarray:
     """A rounding within a float64 formula."""
     return convert(np.asarray(x), Conversion(format), to=FLOAT64)

@@ -14,12 +14,12 @@ from cubesim.formats.catalog import FLOAT32, FLOAT64
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
-from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, Unfused
+from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, NarrowSums, Unfused
 from cubesim.ops.attention.geometry import Sequences, by_head, shifted
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands, check_operands
-from cubesim.ops.plan import Call, Operator
-from cubesim.ops.traits import Roles
+from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.traits import Arguments, Roles, Route
 
 
 class AttentionGradients(NamedTuple):
@@ -86,6 +86,12 @@ def attention_backward(
         for_each(len(tasks), lambda index: _run_heads(steps, *tasks[index], by_query, dk, dv))
         return results
 
+    def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+        if output is None and row_max is None:
+            yield from traits.kernel_routes(operands)
+            yield Route(f"separate operators in {pipeline.format}", run=lambda: gradients(Unfused(operands)))
+        yield Route(f"tiles added in {pipeline.format}, as by torch", run=lambda: gradients(NarrowSums(operands)))
+
     claims = chip.attention.claim("backward_rounding"), chip.attention.claim("backward_tile")
     keys, size = max(geometry.kv_lengths, default=0), max(geometry.size, geometry.value_size)
     plan = pipeline.plan("attention_backward", shapes[0], keys, size, *claims)
@@ -97,7 +103,7 @@ def attention_backward(
         lambda: gradients(device),
         lambda: gradients(Exact(operands)),
         roles=Roles(outputs=AttentionGradients._fields, axes=traits.axes(geometry.layout, "position"), approximate=2),
-        routes=partial(traits.backward_routes, operands, lambda: gradients(Unfused(operands))),
+        routes=routes,
         mistakes=partial(traits.backward_mistakes, operands, attention_backward),
     )
 
@@ -116,11 +122,11 @@ def _run_heads(
     steps: Device | Exact, sequences: Sequences, heads: Chunk, by_query: ByQuery, dk: np.ndarray, dv: np.ndarray
 ) -> None:
     operands = steps.operands
-    geometry, side = operands.geometry, operands.pipeline.cube.chip.attention.backward_tile
+    geometry, (tile_queries, tile_keys) = operands.geometry, steps.tile
     tiles = [
         geometry.tile(sequences, (*heads, head, queries))
         for head in blocks(geometry.group, 1)
-        for queries in blocks(sequences.queries, side)
+        for queries in blocks(sequences.queries, tile_queries)
     ]
     of_keys = (*tiles[0].rows[:2], shifted(slice(0, sequences.keys), sequences.first_key))
     key_sums, value_sums = (np.zeros(x[of_keys].shape, steps.sums) for x in (dk, dv))
@@ -129,7 +135,7 @@ def _run_heads(
         q, dy = steps.operand(operands.q[tile.rows]), steps.operand(rows.grad_output)
         deltas, query_sums = steps.row_products(dy, steps.operand(rows.output)), np.zeros(q.shape, steps.sums)
         seen = tile.weighed_by(tile.queries, operands.pipeline.kernel.zero_hidden_rows)
-        for keys in blocks(seen.stop, side)[seen.start // side :]:
+        for keys in blocks(seen.stop, tile_keys)[seen.start // tile_keys :]:
             if abandoned():
                 return
             k, v = (steps.operand(x) for x in operands.keys_and_values(tile, keys))

@@ -12,12 +12,14 @@ from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
 from cubesim.formats.convert import cast, convert, widen
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import Value
-from cubesim.ops.attention import traits
 from cubesim.ops.attention.flash import simulate
 from cubesim.ops.attention.geometry import Tile
+from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands
-from cubesim.ops.attention.reference import exact_attention, exact_scores, product
+from cubesim.ops.attention.reference import exact_attention, exact_scores, product, stored, stored_scores
 from cubesim.ops.vector.reductions import reduce_sum
+
+_EXACT_TILE = 512
 
 
 class ByQuery(NamedTuple):
@@ -39,6 +41,7 @@ class Device:
         pipeline, chip = operands.pipeline, operands.pipeline.cube.chip
         self.operands, self.format, self.operand = operands, pipeline.format, pipeline.rounded
         self.rounding = () if self.format == FLOAT32 else (chip.cast(self.format, chip.attention.backward_rounding),)
+        self.tile = (chip.attention.backward_tile,) * 2  # queries and keys
         self._unit, self._cube = pipeline.softmax.unit, pipeline.cube
 
     def forward(self) -> list[np.ndarray]:
@@ -88,7 +91,7 @@ class Exact:
     product = staticmethod(product)
 
     def __init__(self, operands: Operands) -> None:
-        self.operands = operands
+        self.operands, self.tile = operands, (_EXACT_TILE, _EXACT_TILE)
 
     def operand(self, x: np.ndarray) -> np.ndarray:
         return x
@@ -118,17 +121,39 @@ class Exact:
         out[...] = total if self.format == FLOAT64 else cast(total, self.format)
 
 
-class Unfused(Exact):
-    """As autograd takes separate operators: every matrix of scores' shape is stored in the tensors' format."""
+class NarrowSums(Exact):
+    """As torch's fused CPU kernel: small tiles add to gradients that are stored in the tensors' format."""
 
     def __init__(self, operands: Operands) -> None:
-        self.operands, self.format = operands, operands.pipeline.format
+        super().__init__(operands)
+        queries = operands.geometry.padded_queries
+        self.format, self.tile = operands.pipeline.format, (32 if queries < 192 else 64 if queries < 768 else 256, 512)
+
+    def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        p, ds = super().factors(weights, dp, deltas)
+        return stored(p, self.format), stored(ds, self.format)
+
+    @np.errstate(all="ignore")
+    def add(self, total: np.ndarray, term: np.ndarray) -> None:
+        total[...] = stored(total + term, self.format)
+
+
+class Unfused(Exact):
+    """As autograd takes separate operators: whole rows, and each matrix between them in the tensors' format."""
+
+    def __init__(self, operands: Operands) -> None:
+        super().__init__(operands)
+        keys = max(operands.geometry.padded_keys, 1)
+        self.format, self.tile = operands.pipeline.format, (max(SPAN_SCORES // keys, 1), keys)
 
     @np.errstate(all="ignore")
     def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
-        scores = traits.stored(exact_scores(self.operands, tile, keys, k), self.format)
-        return traits.stored(np.exp(scores - rows.row_max) / rows.row_sum, self.format)
+        scores = stored_scores(exact_scores(self.operands, tile, keys, k), self.operands.scale, self.format)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / np.where(rows.row_sum == np.inf, np.inf, weights.sum(-1, keepdims=True))
 
+    @np.errstate(all="ignore")
     def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        p, ds = super().factors(weights, traits.stored(dp, self.format), deltas)
-        return p, traits.stored(ds, self.format)
+        dp, scale = stored(dp, self.format), self.operands.scale or 1
+        ds = stored(weights * (dp - (weights * dp).sum(-1, keepdims=True)), self.format)
+        return stored(weights, self.format), stored(ds * scale, self.format) / scale

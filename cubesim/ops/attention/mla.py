@@ -94,7 +94,7 @@ def mla(
         lambda: latent.simulate(pipeline, scale, splits),
         reference,
         roles=Roles(summands=("k",), scales=("scale",), axes=traits.axes("TND"), approximate=2),
-        routes=partial(_routes, reference),
+        routes=partial(_routes, scale, reference),
         mistakes=partial(_mistakes, latent, block, reference),
         products=partial(latent.heads, scale),
     )
@@ -168,11 +168,11 @@ class _Latent(NamedTuple):
                 yield Head(itemgetter((tokens, head)), q[:, head], keys_and_values, scale, lambda _: None, label=label)
 
 
-def _routes(reference: traits.Reference, plan: Plan, arguments: Arguments) -> Iterator[Route]:
+def _routes(scale: float, reference: traits.Reference, plan: Plan, arguments: Arguments) -> Iterator[Route]:
     yield Route("no KV split", {"kv_splits": 1, "amla": False})
     yield Route("keys split over 4 cores", {"kv_splits": 4, "amla": False})
     yield Route("the AMLA variant", {"kv_splits": None, "amla": True})
-    yield from traits.formula_routes(plan.format, reference)
+    yield from traits.formula_routes(plan.format, scale, reference)
 
 
 def _mistakes(

@@ -9,8 +9,8 @@ import numpy as np
 from cubesim.engine.arithmetic import REFERENCE
 from cubesim.engine.dense import multiply
 from cubesim.formats.arrays import allocate
-from cubesim.formats.catalog import FLOAT64
-from cubesim.formats.convert import widen
+from cubesim.formats.catalog import FLOAT64, Format
+from cubesim.formats.convert import cast, widen
 from cubesim.jit.threads import for_each
 from cubesim.ops.attention.geometry import Geometry, Tile
 from cubesim.ops.attention.online_softmax import GATHERED_ELEMENTS
@@ -26,6 +26,17 @@ _BAND_QUERIES = 256  # that share one range of keys
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`a @ b` in float64, with no widened copy of either. `b` broadcasts to a's leading axes."""
     return multiply(REFERENCE, a, b, None, np.empty((*a.shape[:-1], b.shape[-1])))
+
+
+def stored(x: np.ndarray, format: Format) -> np.ndarray:
+    """Float64 values after a trip through a narrower format. The very lowest stay, as hidden scores do."""
+    rounded = widen(cast(x, format))
+    return np.where(rounded == -np.inf, x, rounded)
+
+
+def stored_scores(scores: np.ndarray, scale: float, format: Format) -> np.ndarray:
+    """As separate operators leave them: rounded once as a product, and again when scaled."""
+    return stored(stored(scores / scale, format) * scale if scale else scores, format)
 
 
 def softmax_times_values(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

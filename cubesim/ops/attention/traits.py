@@ -11,7 +11,14 @@ from cubesim.formats.catalog import FLOAT32, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.attention.geometry import Band
 from cubesim.ops.attention.operands import Operands
-from cubesim.ops.attention.reference import Formula, product, reference_tiles, softmax_times_values
+from cubesim.ops.attention.reference import (
+    Formula,
+    product,
+    reference_tiles,
+    softmax_times_values,
+    stored,
+    stored_scores,
+)
 from cubesim.ops.plan import Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 
@@ -27,13 +34,7 @@ def axes(layout: str, sequence: str = "query") -> tuple[str, ...]:
     return tuple(sequence if letter == "S" else _AXIS_NAMES[letter] for letter in layout)
 
 
-def stored(x: np.ndarray, format: Format) -> np.ndarray:
-    """Float64 values after a trip through a narrower format. The very lowest stay, as hidden scores do."""
-    rounded = widen(cast(x, format))
-    return np.where(rounded == -np.inf, x, rounded)
-
-
-def formula_routes(format: Format, reference: Reference) -> Iterator[Route]:
+def formula_routes(format: Format, scale: float, reference: Reference) -> Iterator[Route]:
     """The ways of kernels that keep a whole row of scores."""
 
     def normalised_first(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -43,7 +44,7 @@ def formula_routes(format: Format, reference: Reference) -> Iterator[Route]:
         return product(stored(weights / totals, format), v), peaks, totals
 
     def unfused(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
-        return normalised_first(stored(scores, format), v)
+        return normalised_first(stored_scores(scores, scale, format), v)
 
     run = partial(_result, format, reference)
     yield Route("probabilities kept in float32", run=partial(run, softmax_times_values))
@@ -103,21 +104,11 @@ def length_mistakes(lengths: tuple[int, ...], most: int) -> Iterator[Mistake]:
 
 
 def routes(operands: Operands, reference: Reference, plan: Plan, arguments: Arguments) -> Iterator[Route]:
-    yield from _kernel_routes(operands)
-    yield from formula_routes(operands.pipeline.format, reference)
+    yield from kernel_routes(operands)
+    yield from formula_routes(operands.pipeline.format, operands.scale, reference)
 
 
-def backward_routes(
-    operands: Operands, unfused: Callable[[], Any], plan: Plan, arguments: Arguments
-) -> Iterator[Route]:
-    if arguments["output"] is None:
-        yield from _kernel_routes(operands)
-    yield Route(
-        f"scores and their gradients rounded to {operands.pipeline.format}, as by separate operators", run=unfused
-    )
-
-
-def _kernel_routes(operands: Operands) -> Iterator[Route]:
+def kernel_routes(operands: Operands) -> Iterator[Route]:
     own = operands.pipeline.kernel
     if _has_hidden_rows(operands):
         result = "the mean of the values" if own.zero_hidden_rows else "zeros"

@@ -1,10 +1,11 @@
 """Each route is as accurate as a correct kernel, each mistake is another result, and the heads are the operator."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cubesim import attention, attention_backward, mla
+from cubesim import attention, attention_backward, diagnose, mla
 from cubesim.ops.invocation import bind
 from cubesim.testing.attention_strategies import attention_problems
 from tests.ops.attention.data import normal, paged
@@ -82,3 +83,23 @@ def test_each_mistake_changes_the_result():
         *("wrong_mask", "wrong_page", "wrong_attribute", "wrong_formula", "wrong_head", "missing_scale"),
         *("mask_ignored", "mask_misaligned", "intermediate_overflow", "narrow_accumulator"),
     }
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("positive", [False, True])
+def test_torchs_own_kernels_are_rounding(fused, positive):
+    torch = pytest.importorskip("torch")
+    generator, shape = torch.Generator().manual_seed(0), (4, 1, 2, 160, 64)
+    data = torch.rand(shape, generator=generator) if positive else 3 * torch.randn(shape, generator=generator)
+    dy, *qkv = data.bfloat16()
+    q, k, v = leaves = [x.clone().requires_grad_() for x in qkv]
+    if fused:
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    else:
+        out = (q @ k.mT / 8).masked_fill(torch.ones(160, 160).triu(1) > 0, -torch.inf).float().softmax(
+            -1
+        ).bfloat16() @ v
+    assert diagnose(out, attention, *qkv, causal=True).verdict == "rounding"
+    assert (
+        diagnose(torch.autograd.grad(out, leaves, dy), attention_backward, dy, *qkv, causal=True).verdict == "rounding"
+    )

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cubesim.engine.arithmetic import Recipe
+from cubesim.engine.arithmetic import MX_BLOCK, Recipe
 from cubesim.engine.dense import Scales, multiply
-from cubesim.engine.packing import MX_BLOCK
 from cubesim.engine.schedules import Partial, Region, Subtotal
 from cubesim.engine.store import Storing
 from cubesim.formats.arrays import allocate

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cubesim.errors import as_integer, invalid
+from cubesim.errors import CubeSimError, as_integer, invalid
 from cubesim.formats.arguments import as_axis, as_bytes
 from cubesim.formats.arrays import allocate, as_array, format_of, tensors_in_tensors_out
 from cubesim.formats.blocks import ceil_div, chunks
@@ -21,7 +21,7 @@ from cubesim.formats.catalog import INT8, UINT8, UINT16, UINT32, Format
 from cubesim.formats.nibbles import pack_nibbles
 from cubesim.hardware.layouts import from_layout, layout_shape, to_layout
 from cubesim.jit.elementwise import elementwise
-from cubesim.jit.loops import numba_kernel, pointer
+from cubesim.jit.loops import pointer, vectorized_numba_kernel
 from cubesim.jit.spin_pool import spread
 from cubesim.jit.threads import thread_count
 from cubesim.jit.values import I32, U8, U16, U32, Value, maximum, minimum, where
@@ -122,20 +122,28 @@ def sparse_compress(w: Any, *, prune: bool | str = False) -> SparseWeights:
     w = _int8_matrix(w, "w", GROUP)
     if not isinstance(prune, bool | np.bool_ | str) or prune not in (False, True, "magnitude", "first"):
         raise invalid(f"prune must be False, True, 'magnitude' or 'first', got {prune!r}")
-    groups = _words(w, UINT32)
-    if prune in (True, "magnitude"):
-        groups = elementwise(_keep_largest, (), [groups], allocate(groups.shape, UINT32))
-    nibbles = elementwise(_index_nibble, (not prune,), [groups], allocate(groups.shape, UINT8))
-    if nibbles.max(initial=0) >= _CROWDED:
-        crowded = nibbles >= _CROWDED
-        row, group = np.unravel_index(crowded.argmax(), crowded.shape)
-        start, stop = GROUP * group, GROUP * (group + 1)
-        raise invalid(
-            f"w[{row}, {start}:{stop}] is {w[row, start:stop].tolist()}, but a 2:4 group has at most two non-zeros "
-            f"({crowded.sum()} of {crowded.size} groups have more); sparse_compress(w, prune=True) keeps the largest"
-        )
-    pairs = elementwise(_value_pair, (), [groups, nibbles], allocate(groups.shape, UINT16))
-    return SparseWeights(pairs.view(np.int8), pack_nibbles(nibbles))
+    values = allocate((len(w), w.shape[1] // 2), INT8)
+    index = allocate(_index_shape(values), UINT8)
+    for (rows,) in chunks(w.shape[:1], weight=w.shape[1]):
+        groups = _words(w[rows], UINT32)
+        if prune in (True, "magnitude"):
+            groups = elementwise(_keep_largest, (), [groups], allocate(groups.shape, UINT32))
+        nibbles = elementwise(_index_nibble, (not prune,), [groups], allocate(groups.shape, UINT8))
+        if nibbles.max(initial=0) >= _CROWDED:
+            raise _crowded(w)
+        elementwise(_value_pair, (), [groups, nibbles], _words(values[rows], UINT16))
+        index[rows] = pack_nibbles(nibbles)
+    return SparseWeights(values, index)
+
+
+def _crowded(w: np.ndarray) -> CubeSimError:
+    crowded = np.array([np.count_nonzero(row.reshape(-1, GROUP), axis=1) > 2 for row in w])
+    row, group = np.unravel_index(crowded.argmax(), crowded.shape)
+    start, stop = GROUP * group, GROUP * (group + 1)
+    return invalid(
+        f"w[{row}, {start}:{stop}] is {w[row, start:stop].tolist()}, but a 2:4 group has at most two non-zeros "
+        f"({crowded.sum()} of {crowded.size} groups have more); sparse_compress(w, prune=True) keeps the largest"
+    )
 
 
 @tensors_in_tensors_out
@@ -191,7 +199,7 @@ def _decode(values: np.ndarray, index: np.ndarray, kept: int = _BOTH) -> tuple[n
     return dense, int(np.bitwise_or.reduce(faults))
 
 
-@numba_kernel
+@vectorized_numba_kernel
 def _decode_rows(
     piece: int, _scratch: int, piece_rows: int, rows: int, groups: int, kept: int, values: int, index: int, dense: int,
     faults: int,
@@ -202,7 +210,7 @@ def _decode_rows(
         row_values, row_dense = values + 2 * groups * row, dense + GROUP * groups * row
         nibbles = pointer(index + ceil_div(groups, 2) * row, np.uint8)
         for i in range(groups // 2):
-            four = np.int64(pointer(row_values, np.uint32)[i])
+            four = pointer(row_values, np.int32)[i]
             low, high = four & kept, four >> 16 & kept
             pointer(row_dense, np.int64)[i] = _weights(low, nibbles[i] & 15) | _weights(high, nibbles[i] >> 4) << 32
             found |= _faults(low, nibbles[i] & 15) | _faults(high, nibbles[i] >> 4)

@@ -23,7 +23,7 @@ from cubesim.ops.conv.forward import by_group
 from cubesim.ops.conv.geometry import Attributes, Geometry, geometry
 from cubesim.ops.conv.precision import compute_format, order_claims, tie_rule
 from cubesim.ops.conv.products import conv_products, weight_gradient_products
-from cubesim.ops.conv.variants import conv_mistakes, conv_roles, input_gradient_routes, reversed_batch
+from cubesim.ops.conv.variants import conv_mistakes, conv_roles, reversed_batch, reversed_channels, taps_added_narrow
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import (
     HALVES,
@@ -36,7 +36,7 @@ from cubesim.ops.precision import (
     require_format,
 )
 from cubesim.ops.products import Factor, Product
-from cubesim.ops.traits import Roles, Routes
+from cubesim.ops.traits import Arguments, Roles, Route, Routes
 from cubesim.ops.vector.reductions import reduce_sum
 
 _WEIGHT_ORDER = Claim("K order of dw", "image, output position", Evidence.ASSUMED, "the 910B is not deterministic here")
@@ -145,8 +145,14 @@ class _Backward:
             padded_k=round_up(channels, cube.recipe.arithmetic.group or 1) * taps,
             claims=order_claims(shapes, not self.transposed),
         )
-        products = partial(conv_products, transposed=not self.transposed)
-        return self._call(plan, cube, names, compute, input_gradient_routes, products)
+
+        def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+            yield from reversed_channels("grad_output", 1 if self.transposed else 0, arguments)
+            if not self.transposed:
+                sliding, weights = shapes.sliding(cube.unit.channel_block), by_group(w, shapes.groups).swapaxes(1, 2)
+                yield from taps_added_narrow(cube.recipe, sliding, dy, weights, None, x.shape, plan)
+
+        return self._call(plan, cube, names, compute, routes, partial(conv_products, transposed=not self.transposed))
 
     def dw(self) -> Call:
         # The array that is read through im2col, and the one with a value per window.

@@ -21,7 +21,7 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.conv.geometry import Attributes, Geometry, geometry
 from cubesim.ops.conv.precision import beyond_aclnn, check_formats, compute_format, order_claims, tie_rule
 from cubesim.ops.conv.products import conv_products
-from cubesim.ops.conv.variants import conv_mistakes, conv_roles, forward_routes, padding_mistakes, transposed_routes
+from cubesim.ops.conv.variants import conv_mistakes, conv_roles, forward_routes, padding_mistakes
 from cubesim.ops.matmul.product import Signature, signature
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import HALVES, Cube, CubeMathType, Steps, as_start, get_cube_math_type, narrowing, promote
@@ -101,7 +101,7 @@ class PlannedConv:
             lambda: self.compute(REFERENCE, x, w, bias),
             lambda: self.compute(self.recipe.raw, x, w, bias),
             conv_roles(self.shapes.rank, ("x", "w"), ("bias",)),
-            transposed_routes if self.transposed else forward_routes,
+            forward_routes,
             mistakes,
             products=products,
         )

@@ -1,6 +1,7 @@
 """aclnnConvolution, transposed."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -20,8 +21,10 @@ from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.conv.forward import PlannedConv, Request, by_group, prepare_convolution
 from cubesim.ops.conv.geometry import Attributes
 from cubesim.ops.conv.precision import beyond_aclnn, compute_format, order_claims, tie_rule
-from cubesim.ops.plan import Call, Operator
+from cubesim.ops.conv.variants import reversed_channels, taps_added_narrow
+from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import HALVES, Cube, CubeMathType, narrowing, promote
+from cubesim.ops.traits import Arguments, Route
 
 _AS_MATMUL = "The input has length 1, so the device runs a matmul, with matmul's HF32 ties."
 _LATE_BIAS = "The bias is added by the vector unit, after the result has been rounded."
@@ -42,7 +45,12 @@ class _Transposed(PlannedConv):
             correlate_transposed(recipe, self.sliding, x, by_group(w, self.shapes.groups).swapaxes(1, 2), start, out)
 
     def call(self, x: np.ndarray, w: np.ndarray, bias: np.ndarray | None) -> Call:
-        call = super().call(x, w, bias)
+        def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+            weights = by_group(w, self.shapes.groups).swapaxes(1, 2)
+            yield from reversed_channels("x", 0, arguments)
+            yield from taps_added_narrow(self.recipe, self.sliding, x, weights, bias, self.shapes.output, plan)
+
+        call = super().call(x, w, bias)._replace(routes=routes)
         steps = self.after_bias
         if bias is None or steps is None:
             return call

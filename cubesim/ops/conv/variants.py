@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.engine.im2col import Sliding
-from cubesim.formats.arrays import as_array, bits_of
+from cubesim.engine.arithmetic import Recipe
+from cubesim.engine.im2col import Sliding, correlate_transposed
+from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
+from cubesim.formats.arrays import allocate, as_array, bits_of
+from cubesim.formats.blocks import part
 from cubesim.ops.conv.geometry import Geometry
 from cubesim.ops.matmul.variants import other_math_types
 from cubesim.ops.plan import Plan
+from cubesim.ops.precision import HALVES
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 
 _SPATIAL_AXES = {1: ("position",), 2: ("row", "column"), 3: ("plane", "row", "column")}
@@ -39,12 +43,31 @@ def forward_routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
     return reversed_channels("x", 1, arguments)
 
 
-def transposed_routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
-    return reversed_channels("x", 0, arguments)
+def taps_added_narrow(
+    recipe: Recipe,
+    sliding: Sliding,
+    x: np.ndarray,
+    w: np.ndarray,
+    bias: np.ndarray | None,
+    shape: tuple[int, ...],
+    plan: Plan,
+) -> Iterator[Route]:
+    """For `correlate_transposed` of these arrays: as kernels do that scatter each tap's sums into the output."""
 
+    def run() -> np.ndarray:
+        total, term = np.zeros(shape, plan.format.dtype), allocate(shape, recipe.format)
+        unit = vector_unit(plan.chip, plan.format)
+        for tap in np.ndindex(w.shape[3:]):
+            padding = tuple(low - i * step for low, i, step in zip(sliding.padding, tap, sliding.dilation, strict=True))
+            one_tap = part(w, tuple(slice(i, i + 1) for i in tap))
+            correlate_transposed(recipe, sliding._replace(padding=padding), x, one_tap, None, term)
+            apply(VectorUnit.add, unit, [total, term], total)
+        if bias is not None:
+            apply(VectorUnit.add, unit, [total, bias.reshape(-1, *[1] * len(sliding.stride))], total)
+        return total.reshape(plan.shape)
 
-def input_gradient_routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
-    return reversed_channels("grad_output", 1 if arguments["transposed"] else 0, arguments)
+    if plan.format in HALVES and 0 not in shape:
+        yield Route("taps added in the output's type", run=run)
 
 
 def reversed_batch(plan: Plan, arguments: Arguments) -> Iterator[Route]:

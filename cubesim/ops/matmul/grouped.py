@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,10 @@ from cubesim.formats.catalog import FLOAT32, FLOAT64, INT4, INT8, INT32, Format
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.threads import for_each, thread_count
-from cubesim.ops.matmul.dense import Options, prepare_matmul
+from cubesim.ops.matmul.dense import Options, plan_matmul
 from cubesim.ops.matmul.groups import Groups
-from cubesim.ops.matmul.mx import dequantized, mx_matmul
-from cubesim.ops.matmul.product import PRODUCT_WITH_BIAS
+from cubesim.ops.matmul.mx import dequantized, prepare_mx
+from cubesim.ops.matmul.product import PRODUCT_WITH_BIAS, signature
 from cubesim.ops.matmul.variants import k_orders, other_math_types
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import HALVES
@@ -32,8 +32,14 @@ from cubesim.ops.traits import Arguments, Mistake
 _GROUPS_PER_THREAD = 4
 _BYTES_AT_ONCE = 16 << 20  # of results on their way to the output, over all threads
 
-# A group's number, some of its rows and its schedule.
-Prepare = Callable[[int, slice, Schedule], Call]
+
+class _Piece(NamedTuple):
+    """Some rows of one group."""
+
+    group: int
+    rows: slice
+    order: Schedule
+    out: np.ndarray | None = None  # where the result belongs, for products that can write it there
 
 
 @Operator
@@ -91,22 +97,23 @@ def grouped_matmul(
     return _GroupedCall(groups, prepare, order, bool(count_empty_groups)).call()
 
 
-def _prepare_plain(groups: Groups, options: Options, index: int, rows: slice, order: Schedule) -> Call:
-    a, b, bias = groups.operands(index, rows)
+def _prepare_plain(groups: Groups, options: Options, piece: _Piece) -> Call:
+    a, b, bias = groups.operands(piece.group, piece.rows)
     if bias is None and a.shape[1] == 1:  # aclnnMatmul would leave the cube, which a grouped kernel never does
         bias = np.zeros(b.shape[1], np.int32 if format_of(a, "a").is_integer else np.float32)
-    return prepare_matmul(a, b, bias, options._replace(schedule=order))
+    planned = plan_matmul(signature(a), signature(b), signature(bias), options._replace(schedule=piece.order))
+    return planned.call(a, b, bias, piece.out)
 
 
-def _prepare_mx(groups: Groups, options: Options, index: int, rows: slice, order: Schedule) -> Call:
-    return mx_matmul.prepare(*groups.operands(index, rows), chip=options.chip, out_dtype=options.output, schedule=order)
+def _prepare_mx(groups: Groups, options: Options, piece: _Piece) -> Call:
+    operands, output = groups.operands(piece.group, piece.rows), options.output or FLOAT32
+    return prepare_mx("grouped_matmul", PRODUCT_WITH_BIAS, *operands, options.chip, output, piece.order, piece.out)
 
 
-def _prepare_quantised(
-    groups: Groups, options: Options, group_size: int | None, kernel: str, index: int, rows: slice, order: Schedule
-) -> Call:
+def _prepare_quantised(groups: Groups, options: Options, group_size: int | None, kernel: str, piece: _Piece) -> Call:
+    (a, b, bias), scales = groups.operands(piece.group, piece.rows), groups.scales_of(piece.group, piece.rows)
     settings = {"group_size": group_size, "kernel": kernel, "chip": options.chip, "out_dtype": options.output}
-    return quant_matmul.prepare(*groups.operands(index, rows), **groups.scales_of(index, rows), **settings)
+    return quant_matmul.prepare(a, b, bias, **scales | settings)
 
 
 def _kernel(groups: Groups, chip: Chip, kernel: str, group_size: int | None) -> str:
@@ -124,13 +131,13 @@ def _kernel(groups: Groups, chip: Chip, kernel: str, group_size: int | None) -> 
 @dataclass
 class _GroupedCall:
     groups: Groups
-    prepare: Prepare
+    prepare: Callable[[_Piece], Call]
     order: Schedule
     count_empty_groups: bool
 
     def call(self) -> Call:
         groups = self.groups
-        typical = self.prepare(groups.sizes.index(max(groups.sizes)), ALL, self.order)
+        typical = self.prepare(_Piece(groups.sizes.index(max(groups.sizes)), ALL, self.order))
         steps = typical.plan.operand_steps
         steps = {name: each for name, each in steps.items() if name != "bias" or groups.bias is not None}
         plan = replace(typical.plan, operator="grouped_matmul", shape=groups.shape, operand_steps=steps)
@@ -160,11 +167,14 @@ class _GroupedCall:
         row_bytes = max(out.shape[-1], 1) * out.itemsize * (thread_count() if in_parallel else 1)
 
         def fill(index: int) -> None:
-            place = bits_of(out)[groups.place(index)]
+            place = out[groups.place(index)]
             # A tiled schedule depends on the group's whole shape.
             height = _BYTES_AT_ONCE // row_bytes if isinstance(self.order, Plain | Slices) else len(place)
             for rows in blocks(len(place), max(height, 1)) if place.size else ():
-                place[rows] = bits_of(result(self.prepare(index, rows, orders[index]))())
+                target = place[rows]
+                values = result(self.prepare(_Piece(index, rows, orders[index], target)))()
+                if not np.may_share_memory(values, target):
+                    bits_of(target)[...] = bits_of(values)
 
         if groups.along_m:
             bits_of(out)[groups.spans[-1].stop :] = 0
@@ -177,7 +187,7 @@ class _GroupedCall:
 
     def _products(self) -> Iterator[Product]:
         for index in range(len(self.groups.spans)):
-            products: Any = self.prepare(index, ALL, Plain()).products
+            products: Any = self.prepare(_Piece(index, ALL, Plain())).products
             yield from (each.inside(self.groups.place(index), Label("expert", f"group {index}")) for each in products())
 
     def _mistakes(self, plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
@@ -199,9 +209,8 @@ def _unquantized(
     groups = Groups.parse(dequantized(a), dequantized(b), group_ends, counts, axis, bias, scales)
     out = np.zeros(groups.shape)
     for index in range(len(groups.spans)):
-        out[groups.place(index)] = unquantized_matmul(
-            *groups.operands(index, ALL), **groups.scales_of(index, ALL), **options
-        )
+        left, right, start = groups.operands(index, ALL)
+        out[groups.place(index)] = unquantized_matmul(left, right, start, **groups.scales_of(index, ALL), **options)
     return out
 
 

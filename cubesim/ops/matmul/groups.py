@@ -89,7 +89,7 @@ class Groups:
         span, bias = self.spans[index], None if self.bias is None else self.bias[index]
         return (self.a[span][rows], self.b[index], bias) if self.along_m else (self.a[rows, span], self.b[span], bias)
 
-    def scales_of(self, index: int, rows: slice) -> dict[str, np.ndarray]:
+    def scales_of(self, index: int, rows: slice) -> dict[str, Any]:
         chosen = {}
         for name, x in self.scales.items():
             if x.ndim:

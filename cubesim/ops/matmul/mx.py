@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.engine.arithmetic import REFERENCE, Recipe
+from cubesim.engine.arithmetic import MX_BLOCK, REFERENCE, Recipe
 from cubesim.engine.dense import Scales, multiply
 from cubesim.engine.dynamic_schedule import ScheduleLike
-from cubesim.engine.packing import MX_BLOCK
 from cubesim.engine.schedules import Schedule, k_ranges
 from cubesim.engine.store import Storing
 from cubesim.errors import invalid
@@ -77,6 +76,7 @@ def prepare_mx(
     chip: Chip,
     output: Format,
     schedule: Schedule | None,
+    out: np.ndarray | None = None,
 ) -> Call:
     _check_blocks(a, "a", -1)
     _check_blocks(b, "b", -2)
@@ -91,10 +91,10 @@ def prepare_mx(
         chosen = planned
         if a.format.bits == 4 and max(each.max(initial=0) for each in scales) <= _LARGEST_FLOAT32_SCALE:
             chosen = replace(planned, recipe=_with_few_bits(planned.recipe))
-        return chosen.compute(chosen.recipe.raw if raw else chosen.recipe, a.elements, b.elements, bias, scales)
+        return chosen.compute(chosen.recipe.raw if raw else chosen.recipe, a.elements, b.elements, bias, scales, out)
 
     def reference() -> np.ndarray:
-        return planned.compute(REFERENCE, a.elements, b.elements, bias, (_scale_bytes(a), _scale_bytes(b)))
+        return planned.compute(REFERENCE, a.elements, b.elements, bias, (_scale_bytes(a), _scale_bytes(b)), out)
 
     def products() -> Iterator[Product]:
         return matrix_products(Factor.of_mx(a), Factor.of_mx(b.mT), bias)

@@ -89,10 +89,18 @@ class PlannedProduct:
         return list(get_schedule(self.schedule).regions(rows, n, self.plan.depth, self.plan.chip.cores))
 
     def compute(
-        self, recipe: Recipe, a: np.ndarray, b: np.ndarray, c: np.ndarray | None, scales: Scales | None = None
+        self,
+        recipe: Recipe,
+        a: np.ndarray,
+        b: np.ndarray,
+        c: np.ndarray | None,
+        scales: Scales | None = None,
+        out: np.ndarray | None = None,
     ) -> np.ndarray:
+        """The result is written to `out`, a contiguous array, if that has its dtype."""
         start = None if c is None else as_start(c, self.start_steps, recipe)
-        out = allocate(self.matrix_shape, recipe.format)
+        if out is None or out.dtype != recipe.format.dtype:
+            out = allocate(self.matrix_shape, recipe.format)
         if self.regions is None or recipe is REFERENCE:
             multiply(recipe, a, b, start, out, scales)
         elif self.tall:
@@ -102,12 +110,12 @@ class PlannedProduct:
             multiply_regions(recipe, self.regions, a, b, start, out, scales)
         return out if self.matrix_shape is self.plan.shape else out.reshape(self.plan.shape)
 
-    def call(self, a: np.ndarray, b: np.ndarray, c: np.ndarray | None) -> Call:
+    def call(self, a: np.ndarray, b: np.ndarray, c: np.ndarray | None, out: np.ndarray | None = None) -> Call:
         return Call(
             self.plan,
-            lambda: self.compute(self.recipe, a, b, c),
-            lambda: self.compute(REFERENCE, a, b, c),
-            lambda: self.compute(self.recipe.raw, a, b, c),
+            lambda: self.compute(self.recipe, a, b, c, out=out),
+            lambda: self.compute(REFERENCE, a, b, c, out=out),
+            lambda: self.compute(self.recipe.raw, a, b, c, out=out),
             self.roles,
             k_orders,
             self.mistakes,

@@ -76,11 +76,12 @@ def quant_matmul(
     pipeline = _choose(
         Request(*signatures, signature(operands.bias), scales, operands.group_size, scale_unit, kernel, chip, output)
     )
+    accumulator = pipeline.accumulator_format
     return Call(
         pipeline.plan,
         partial(pipeline.run, operands, pipeline.plan.format),
         partial(pipeline.reference, operands),
-        pipeline.accumulator_format and partial(pipeline.run, operands, pipeline.accumulator_format),
+        None if accumulator is None else partial(pipeline.run, operands, accumulator),
         ROLES,
         partial(other_kernels, quant_matmul),
         partial(scale_mistakes, operands),

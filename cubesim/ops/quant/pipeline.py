@@ -130,7 +130,7 @@ def reference(operands: Operands, **fixpipe_options: Any) -> np.ndarray:
     return out
 
 
-def fixpipe_scale(b_scale: np.ndarray) -> dict[str, np.ndarray]:
+def fixpipe_scale(b_scale: np.ndarray) -> dict[str, Any]:
     return {"param" if holds_words(b_scale.dtype) else "scale": b_scale}
 
 

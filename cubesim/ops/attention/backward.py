@@ -14,7 +14,7 @@ from cubesim.formats.catalog import FLOAT32, FLOAT64
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
-from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, NarrowSums, Unfused
+from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, TorchFused, Unfused
 from cubesim.ops.attention.geometry import Sequences, by_head, shifted
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands, check_operands
@@ -90,7 +90,7 @@ def attention_backward(
         if output is None and row_max is None:
             yield from traits.kernel_routes(operands)
             yield Route(f"separate operators in {pipeline.format}", run=lambda: gradients(Unfused(operands)))
-        yield Route(f"tiles added in {pipeline.format}, as by torch", run=lambda: gradients(NarrowSums(operands)))
+        yield Route("torch's fused CPU kernel", run=lambda: gradients(TorchFused(operands)))
 
     claims = chip.attention.claim("backward_rounding"), chip.attention.claim("backward_tile")
     keys, size = max(geometry.kv_lengths, default=0), max(geometry.size, geometry.value_size)

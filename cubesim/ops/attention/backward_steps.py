@@ -121,13 +121,21 @@ class Exact:
         out[...] = total if self.format == FLOAT64 else cast(total, self.format)
 
 
-class NarrowSums(Exact):
-    """As torch's fused CPU kernel: small tiles add to gradients that are stored in the tensors' format."""
+class TorchFused(Exact):
+    """As torch's CPU kernel: a float32 log-sum-exp is saved, and tiles add to gradients in the tensors' format."""
 
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)
         queries = operands.geometry.padded_queries
         self.format, self.tile = operands.pipeline.format, (32 if queries < 192 else 64 if queries < 768 else 256, 512)
+
+    def forward(self) -> list[np.ndarray]:
+        return simulate(self.operands, with_statistics=True)
+
+    @np.errstate(all="ignore")
+    def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
+        lse = stored(np.log(widen(rows.row_sum)) + rows.row_max, FLOAT32)
+        return np.exp(stored(exact_scores(self.operands, tile, keys, k), FLOAT32) - lse)
 
     def factors(self, weights: np.ndarray, dp: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         p, ds = super().factors(weights, dp, deltas)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +11,10 @@ from cubesim import Fused, MXArray, TwoStep, cast, get_chip, vector
 from cubesim.formats.catalog import get_format
 from cubesim.ops.plan import OPERATORS
 from cubesim.testing.samples import boundary_values, sample
+from tests.ops.vector import calls as vector_calls
+
+# What release 0.1.0 gave. A call whose default has since changed passes the option that gives the old arithmetic.
+RELEASED = json.loads(Path(__file__).with_name("battery_0.1.0.json").read_text(encoding="utf-8"))
 
 
 def data(dtype, *shape, kind="ties"):
@@ -50,6 +55,10 @@ def calls():
     yield "matmul by K = 1", cubesim.matmul, (a[:, :1], b[:1]), {}
     yield "matmul split", cubesim.matmul, (a, b), {"schedule": cubesim.schedules.Slices(64)}
     yield "addmm", cubesim.addmm, (data("fp16", 13, 35), a, b), {"alpha": 0.3, "beta": 2}
+    yield "linear", OPERATORS["linear"], (a, b.T, bias), {}
+    yield "linear of one row", OPERATORS["linear"], (a[:1, :288], data("fp16", 40, 288)), {}
+    for name in ("baddbmm", "addbmm"):
+        yield name, OPERATORS[name], (bias, a.reshape(13, 2, 150).swapaxes(0, 1), b.reshape(2, 150, 35)), {}
     yield "grouped_matmul", cubesim.grouped_matmul, (a, data("fp16", 2, 300, 35), [5, 13]), {}
     yield "mx_matmul fp8", cubesim.mx_matmul, (_mx("e5m2", 7), _mx("e5m2", 32).mT), {}
     yield "mx_matmul fp4", cubesim.mx_matmul, (_mx("e2m1", 7), _mx("e2m1", 32).mT), {}
@@ -70,6 +79,7 @@ def calls():
 
     q, k = data("fp16", 1, 2, 13, 32), data("fp16", 1, 2, 35, 32)
     yield "attention", cubesim.attention, (q, k, k), {"causal": True}
+    yield "attention_backward", OPERATORS["attention_backward"], (q, q, k, k), {}
     latent = data("fp16", 1, 13, 32), data("fp16", 1, 13, 16), data("fp16", 3, 16, 32), data("fp16", 3, 16, 16)
     yield "mla", cubesim.mla, (*latent, [[2, 0, 1]], [35]), {}
 
@@ -86,6 +96,7 @@ def calls():
     for dtype in ("fp16", "bf16", "e4m3", "hifloat8", "int8"):
         yield f"cast {dtype}", cast, (x, dtype), {}
     yield "mx_quantize", cubesim.mx_quantize, (x, "e4m3"), {}
+    yield from vector_calls.calls(spiked, data)
 
 
 def digest(result):

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -19,6 +19,8 @@ P = ParamSpec("P")
 def as_array(x: Any, name: str) -> np.ndarray:
     """An array, CPU torch tensor, list or number as an array in native byte order, copied only if it must be."""
     if type(x) is not np.ndarray:
+        if is_tensor(x):
+            return _tensor_to_numpy(x, name)
         x = _to_numpy(x, name)
     if not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder("="))
@@ -57,11 +59,15 @@ def is_tensor(x: Any) -> bool:
 
 def to_tensor(x: np.ndarray) -> Any:
     """A torch tensor on the same memory, or `x` itself if torch has no such dtype."""
-    torch = sys.modules["torch"]
-    dtype = getattr(torch, x.dtype.name, None)
-    if dtype is None or x.dtype.name == "int4":
-        return x
-    return torch.from_numpy(x.view(f"i{x.itemsize}")).view(dtype)
+    bits, dtype = _torch_dtypes(x.dtype)
+    return x if dtype is None else sys.modules["torch"].from_numpy(x.view(bits)).view(dtype)
+
+
+@cache
+def _torch_dtypes(dtype: np.dtype) -> tuple[np.dtype, Any]:
+    """The integer type that torch can take from NumPy, and torch's own type or None."""
+    own = None if dtype.name == "int4" else getattr(sys.modules["torch"], dtype.name, None)
+    return np.dtype(f"i{dtype.itemsize}"), own
 
 
 def tensors_in_tensors_out(function: Callable[P, Any]) -> Callable[P, Any]:
@@ -90,8 +96,6 @@ def _results_to_tensors(result: Any) -> Any:
 def _to_numpy(x: Any, name: str) -> np.ndarray:
     if x is None:
         raise CubeSimError(f"{name} is required, got None", Status.PARAM_NULLPTR)
-    if is_tensor(x):
-        return _tensor_to_numpy(x, name)
     if isinstance(x, np.ma.MaskedArray):
         raise invalid(f"{name} is a masked array; the device has no masks, so pass {name}.filled(value)")
     try:
@@ -102,10 +106,15 @@ def _to_numpy(x: Any, name: str) -> np.ndarray:
 
 def _tensor_to_numpy(x: Any, name: str) -> np.ndarray:
     torch = sys.modules["torch"]
-    if x.device.type != "cpu" or x.layout != torch.strided or x.is_nested:
+    if not x.is_cpu or x.layout is not torch.strided or x.is_nested:
         raise invalid(f"{name} must be a dense CPU tensor, got a {x.layout} tensor on {x.device}")
-    x = x.detach().resolve_neg()
-    if x.dtype == torch.bool:
-        return x.numpy()
-    format = get_format(x.dtype, f"the dtype of {name}")
-    return x.view(getattr(torch, f"int{8 * x.element_size()}")).numpy().view(format.dtype)
+    bits, dtype = _numpy_dtypes(x.dtype, name)
+    return (x.resolve_neg() if x.is_neg() else x).view(bits).numpy().view(dtype)  # an integer view has no gradient
+
+
+@cache
+def _numpy_dtypes(dtype: Any, name: str) -> tuple[Any, np.dtype]:
+    """The integer type that NumPy can take from torch, and NumPy's own type."""
+    torch = sys.modules["torch"]
+    own = np.dtype(bool) if dtype == torch.bool else get_format(dtype, f"the dtype of {name}").dtype
+    return getattr(torch, f"int{8 * own.itemsize}"), own

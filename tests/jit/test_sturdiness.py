@@ -67,11 +67,12 @@ def test_the_battery_calls_every_operator():
     assert {function for _, function, _, _ in battery.calls()} >= set(OPERATORS.values())
 
 
-def test_every_cpu_gives_the_same_bits():
+def test_every_cpu_gives_the_same_bits_as_the_first_release():
     others = ["generic", "avx2"] if "avx2" in target().features else ["generic"]
     code = "import runpy; runpy.run_module('tests.battery', run_name='__main__')"
     processes = [start(code, CUBESIM_CPU=cpu) for cpu in others]
     expected = battery.digests()
+    assert {name: expected[name] for name in battery.RELEASED} == battery.RELEASED
     for process in processes:
         assert json.loads(finish(process)) == expected
 
@@ -254,12 +255,39 @@ assert works()
 """)
 
 
+def test_python_exits_after_a_storm_of_interrupts():
+    run("""
+def interrupt(_, frame):
+    if os.path.dirname(frame.f_code.co_filename) == cubesim.jit.__path__[0]:
+        raise KeyboardInterrupt
+a, count = ones(130, 130), 0
+assert works(130)
+signal.signal(signal.SIGALRM, interrupt)
+signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+while count < 2000:
+    try:
+        cubesim.matmul(a, a)
+        cubesim.jit.threads.for_each(2, int)
+    except KeyboardInterrupt:
+        count += 1
+signal.setitimer(signal.ITIMER_REAL, 0)
+assert works(130) and cubesim.jit.threads.thread_count() == 2
+""")
+
+
+def test_numbas_own_settings_change_nothing(tmp_path):
+    settings = {"NUMBA_DISABLE_JIT": 1, "NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": 1, "NUMBA_OPT": 0}
+    code = "assert works(20); import numba; assert numba.config.DISABLE_JIT"
+    run(code, CUBESIM_CACHE_DIR=tmp_path, **settings)
+    run("assert works(20); assert 'numba' not in sys.modules", CUBESIM_CACHE_DIR=tmp_path)
+
+
 def _entries(cache):
     return {path.name: path.read_bytes() for path in cache.iterdir()}
 
 
 def test_processes_may_fill_one_cache_at_once_and_mend_it(tmp_path):
-    cache, code = tmp_path / "new" / "cache", "assert works(20)"
+    cache, code = tmp_path / "new" / "cache", "assert all(cubesim.cast(3, x) == 3 for x in 'fp16 bf16 e4m3 s8'.split())"
     for process in [start(code, CUBESIM_CACHE_DIR=cache) for _ in range(2)]:
         finish(process)
     intact = _entries(cache)

@@ -9,6 +9,7 @@ import numpy as np
 from cubesim.errors import as_integer, invalid
 from cubesim.formats.arguments import as_shape
 from cubesim.formats.arrays import allocate, as_array, bits_of, format_of, tensors_in_tensors_out
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import Format, get_format
 from cubesim.jit.elementwise import copy
 
@@ -125,7 +126,7 @@ class _Blocking:
         self.padded_shape = shape[:batch]
         for axis, extent in zip(layout.axes, shape[batch:], strict=True):
             block = blocks.get(axis, 1)
-            count = -(-extent // block)
+            count = ceil_div(extent, block)
             parts |= {f"{axis}1": count, f"{axis}0": block} if axis in blocks else {axis: extent}
             self.padded_shape += (count * block,)
         self.split_shape = (*shape[:batch], *parts.values())

@@ -112,7 +112,12 @@ def _prepare_mx(groups: Groups, options: Options, piece: _Piece) -> Call:
 
 def _prepare_quantised(groups: Groups, options: Options, group_size: int | None, kernel: str, piece: _Piece) -> Call:
     (a, b, bias), scales = groups.operands(piece.group, piece.rows), groups.scales_of(piece.group, piece.rows)
-    settings = {"group_size": group_size, "kernel": kernel, "chip": options.chip, "out_dtype": options.output}
+    settings: dict[str, Any] = {
+        "group_size": group_size,
+        "kernel": kernel,
+        "chip": options.chip,
+        "out_dtype": options.output,
+    }
     return quant_matmul.prepare(a, b, bias, **scales | settings)
 
 

@@ -4,10 +4,20 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-import cubesim
-from cubesim import CubeSimError, cast, get_chip, grouped_matmul, matmul, mmad, mx_matmul, mx_quantize
-from cubesim.ops.matmul.addmm import addbmm, baddbmm
-from cubesim.ops.matmul.dense import linear
+from cubesim import (
+    CubeSimError,
+    addbmm,
+    baddbmm,
+    cast,
+    get_chip,
+    grouped_matmul,
+    linear,
+    matmul,
+    mmad,
+    mx_matmul,
+    mx_quantize,
+)
+from cubesim.ops.matmul.tiling import _LastRound
 from cubesim.schedules import SlicesOverCores
 from cubesim.testing.matmul_strategies import addmm_problems, grouped_problems, linear_problems
 from tests.ops.matmul.test_schedules import BF16, F16, F32, spread
@@ -66,7 +76,7 @@ def test_the_stock_tiling_splits_k(chip, dtype, m, k, n, parts):
 
 def test_only_the_last_rounds_tiles_are_split():
     # 9 x 2 tiles on 4 cores leave two over. The last band has five rows, and runs from right to left.
-    planned = cubesim.ops.matmul.tiling._LastRound(2048, False).regions(2304, 512, 4096, 4)
+    planned = _LastRound(2048, False).regions(2304, 512, 4096, 4)
     assert [(each.rows, each.columns) for each in planned if len(each.partials) == 2] == [
         (slice(1792, 2304), slice(0, 256))
     ]

@@ -5,7 +5,16 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cubesim import CubeSimError, cast, diagnose, grouped_matmul, pack_quant_param, quant_matmul
+from cubesim import (
+    CubeSimError,
+    cast,
+    diagnose,
+    dynamic_quant,
+    grouped_matmul,
+    operator,
+    pack_quant_param,
+    quant_matmul,
+)
 from cubesim.testing.matmul_strategies import grouped_problems, quant_problems
 from tests.ops.quant.test_matmul import INT4, halves, integers, scales
 from tests.oracles import exact as oracle
@@ -186,3 +195,16 @@ A, B = np.ones((2, 8), np.int8), np.ones((8, 3), np.int8)
 def test_refusals(call, message):
     with pytest.raises(CubeSimError, match=message):
         call()
+
+
+def test_a_composition_sees_the_quantisers_error():
+    rng = np.random.default_rng(0)
+    x, w, scale = cast(rng.standard_normal((6, 64)), "fp16"), integers(rng, (2, 64, 5)), scales(rng, (2, 5))
+
+    @operator
+    def experts(x, w, scale):
+        codes, token_scale = dynamic_quant(x)
+        return grouped_matmul(codes, w, [2, 6], a_scale=token_scale, b_scale=scale)
+
+    exact = [oracle.values(x[rows]) @ w[i] * scale[i] for i, rows in enumerate((slice(2), slice(2, 6)))]
+    np.testing.assert_allclose(experts.reference(x, w, scale), np.vstack(exact), 1e-6)

@@ -17,6 +17,7 @@ _AFFORDABLE = 1 << 32  # wrong elements times their cost
 _COST = 1024  # of an element, beside that of its K products
 _FEWEST_BITS, _FEWEST_LOCAL_BITS = 4, 20  # of evidence to spare; more if the right elements lack the fault
 _FEW_SPACINGS = 8
+_STRAGGLERS = 0.05
 
 
 @dataclass(frozen=True)
@@ -113,5 +114,8 @@ def _own(patch: Patch, result: Fit) -> np.ndarray:
         # A line with one wrong element has no say.
         shares.append(np.where(wrong > 1, hits / wrong, np.nan).repeat(lengths, axis))
     likely = ~(np.fmax(*shares) < 0.5)
-    surrounded = (np.fmin(*shares) >= 0.75) & result.near
-    return patch.wrong & (explained & likely | surrounded)
+    # A value that lay on a tie of some inner rounding, or on a limit, may miss by as much as the fault is large.
+    errors = abs(patch.error)
+    surrounded = (np.fmin(*shares) >= 0.9) & (errors <= 2 * errors[explained].max(initial=0))
+    own, near = explained & likely | patch.wrong & surrounded, patch.wrong & result.near
+    return own | near if np.count_nonzero(near & ~own) <= _STRAGGLERS * np.count_nonzero(own) else own

@@ -13,6 +13,7 @@ FITTED = 16  # bits of freedom in one number that is read off the data
 _GROSS = 8  # an error of this many units says nothing about the right elements beside it
 _CAP = 2  # units that one misfit counts for
 _LEAST_SHARE = 0.9
+_NOISE_SHARE = 0.6  # of three standard deviations: the mean distance between two correct results, and a margin
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
     judged = patch.wrong if typical > _GROSS else np.ones_like(patch.wrong)
     after, before = (np.minimum(x[judged], _CAP) for x in (gaps, errors))
     # Two roundings of nearby values lie as far apart as those values, on average, whatever the spacing.
-    allowed = min(0.6 * (noise / unit)[judged].mean() + 0.08 * before.mean(), 0.7 * before.mean())
+    allowed = min(_NOISE_SHARE * (noise / unit)[judged].mean() + 0.08 * before.mean(), 0.7 * before.mean())
     holds = after.mean() <= allowed and np.mean(after < _CAP) >= _LEAST_SHARE
     misfit = float(np.square(after).sum() / np.square(before).sum())
     usable = np.isfinite(errors) & judged
@@ -80,6 +81,13 @@ def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
         float(np.fmin(left, 9)),
         float(bits),
     )
+
+
+def within_noise(patch: Patch) -> bool:
+    """Whether a patch needs no hypothesis."""
+    unit = np.maximum(patch.spacing + patch.noise, 1e-150)
+    errors = np.minimum(_distance(patch.device, patch.expected) / unit, _CAP)
+    return bool(errors.mean() <= _NOISE_SHARE * (patch.noise / unit).mean() and np.mean(errors < _CAP) >= 0.98)
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
+from cubesim.analysis.diagnose.causes.hypothesis import within_noise
 from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Noise, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.residual import describe_residual
 from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
@@ -97,6 +98,8 @@ def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
     budget = Budget()
     for number in range(_MOST_ROUNDS):
         round = Round(mismatch, budget, number)
+        if found and all(map(within_noise, round.survey)):
+            return found, ""  # a group of elements that fails as a whole has right ones in it
         causes = [each.cause for each in found]
         cause = max(causes, key=causes.count, default=None)
         if cause and causes.count(cause) >= _MOST_ALIKE and round.all_show(cause):

@@ -12,6 +12,7 @@ from cubesim.analysis.diagnose.causes.guesses import order
 from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, fit
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
 from cubesim.analysis.diagnose.causes.solvers import (
+    attributes,
     foreign_blocks,
     k_range,
     key_ranges,
@@ -34,6 +35,8 @@ _SOLVERS: tuple[Solver, ...] = (
     scalings.constant_gain,
     scalings.repeated_addend,
     k_range.one_range,
+    k_range.whole_taps,
+    k_range.overread,
     masks.other_masks,
     key_ranges.key_ranges,
     key_ranges.padded_keys,
@@ -49,6 +52,7 @@ _DEARER_SOLVERS: tuple[Solver, ...] = (
     foreign_blocks.foreign_blocks,
     scalings.line_gains,
     scalings.line_offsets,
+    scalings.row_statistics,
 )
 # These test their patch themselves. The first that passes is taken.
 _LAST_RESORTS: tuple[Solver, ...] = (
@@ -56,8 +60,10 @@ _LAST_RESORTS: tuple[Solver, ...] = (
     sparse.scattered_indices,
     moves.scattered_runs,
     key_weights.block_weights,
+    residual.foreign_padding,
     foreign_blocks.unknown_block,
     scalings.group_gains,
+    values.other_function,
     residual.foreign_terms,
     residual.foreign_values,
 )
@@ -119,6 +125,8 @@ class Round:
         """The best first. More are sought only if the caller asks for more."""
         self._solve(_SOLVERS)
         self._guess(order.own_mistakes(self.mismatch))
+        if not self._covered(by_first_choice=True) or self.best[0].hypothesis.cause is Cause.CONSTANT_GAIN:
+            self._guess(attributes.other_attributes(self.survey[0]))
         if not self._covered():
             self._solve(_DEARER_SOLVERS)
         if not self._covered(by_first_choice=True):

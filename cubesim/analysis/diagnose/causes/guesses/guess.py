@@ -157,3 +157,7 @@ class Buffer:
 def buffers_of(invocation: Invocation) -> list[Buffer]:
     kinds = np.ndarray | MXArray | SparseWeights
     return [Buffer(name, x) for name, x in invocation.arguments.items() if isinstance(x, kinds) and 0 not in x.shape]
+
+
+def with_all(buffers: tuple[Buffer, ...], change: Callable[..., np.ndarray], *settings: Any) -> Arguments:
+    return {name: x for buffer in buffers for name, x in buffer.with_elements(change, *settings).items()}

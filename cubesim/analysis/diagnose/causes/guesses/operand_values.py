@@ -1,6 +1,6 @@
 """Guesses that the right elements were read, but taken for other values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import combinations, product
 from typing import Any
@@ -9,14 +9,13 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.addressing import operands
-from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of
+from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, with_all
 from cubesim.formats.arrays import bits_of, format_of
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import BFLOAT16, E1M2, E2M1, E4M3, E5M2, FLOAT16, FLOAT32, Format, Rounding
 from cubesim.formats.convert import cast, convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
-from cubesim.ops.traits import Arguments
 
 _LOOKALIKES = {FLOAT16: BFLOAT16, BFLOAT16: FLOAT16, E4M3: E5M2, E5M2: E4M3, E2M1: E1M2, E1M2: E2M1}
 NARROWINGS = {
@@ -35,10 +34,6 @@ _NIBBLE_ORDERS = {
 
 def _format(buffer: Buffer) -> Format:
     return format_of(buffer.array, buffer.name)
-
-
-def _all(buffers: tuple[Buffer, ...], change: Callable[..., np.ndarray], *settings: Any) -> Arguments:
-    return {name: x for buffer in buffers for name, x in buffer.with_elements(change, *settings).items()}
 
 
 def _each_and_all(buffers: list[Buffer]) -> Iterator[tuple[str, tuple[Buffer, ...]]]:
@@ -64,12 +59,12 @@ def precisions(invocation: Invocation) -> Iterator[Guess]:
                 yield Guess(
                     Cause.OPERAND_PRECISION,
                     f"The values of {names} were {words}",
-                    partial(_all, chosen, narrowed, step),
+                    partial(with_all, chosen, narrowed, step),
                 )
     if wide := tuple(each for each in floats if _format(each) == FLOAT32):
         sums = invocation.plan.depth > 1 and not invocation.call.roles.factors
         for format in (FLOAT16, BFLOAT16):
-            changes = partial(_all, wide, lambda format, x: cast(x, format), format)
+            changes = partial(with_all, wide, lambda format, x: cast(x, format), format)
             yield Guess(
                 Cause.NARROW_ACCUMULATOR if sums else Cause.OUTPUT_PRECISION,
                 f"The operator ran in {format}",
@@ -98,7 +93,7 @@ def encodings(invocation: Invocation) -> Iterator[Guess]:
             cause = Cause.UNSIGNED_OPERAND if offset > 1 else Cause.WRONG_ZERO_POINT
             yield Guess(cause, f"Operand {name} was read with {offset} added", ones, baseline=zeros, weight=offset)
     if len(integers := [each for each in numbers if _format(each).bits == 4 and _format(each).is_integer]) == 2:
-        changes = partial(_all, tuple(integers), lambda x: (bits_of(x) & 15).view(np.int8))
+        changes = partial(with_all, tuple(integers), lambda x: (bits_of(x) & 15).view(np.int8))
         yield Guess(Cause.UNSIGNED_OPERAND, "Both operands were read as unsigned", changes, keeps_form=False)
     for format in dict.fromkeys(map(_format, numbers)):
         if other := _LOOKALIKES.get(format):
@@ -112,7 +107,7 @@ def encodings(invocation: Invocation) -> Iterator[Guess]:
                 yield Guess(
                     Cause.OPERAND_FORMAT,
                     f"The bits of {names} were read as {other}",
-                    partial(_all, chosen, change, other),
+                    partial(with_all, chosen, change, other),
                     keeps_form=False,
                 )
 
@@ -179,6 +174,13 @@ def _repacked(axis: int, x: np.ndarray) -> np.ndarray:
 
 def exchanges(invocation: Invocation) -> Iterator[Guess]:
     plain = [each for each in buffers_of(invocation) if isinstance(each.argument, np.ndarray)]
+    for each in (each for each in plain if each.is_float and len(plain) > 1 and not invocation.call.roles.factors):
+        yield each.guess(
+            Cause.WRONG_FORMULA, f"Operand {each.name} had the wrong sign", lambda x: cast(-widen(x), x.dtype)
+        )
+        yield each.guess(
+            Cause.STALE_BUFFER, f"Operand {each.name} was read as zeros, as if before it was loaded", np.zeros_like
+        )
     for first, second in combinations(plain, 2):
         x, y = first.array, second.array
         if (x.shape, x.dtype) == (y.shape, y.dtype):

@@ -29,6 +29,7 @@ _COMMON: tuple[Guesses, ...] = (
     operand_values.precisions,
     scales.mx_scales,
     scales.misplaced_vectors,
+    scales.misplaced_together,
     scales.unscaled_tiles,
     sparse.other_indices,
     addressing.layouts,

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.addressing import taken
-from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of
+from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, with_all
 from cubesim.analysis.diagnose.causes.guesses.operand_values import NARROWINGS, narrowed
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.formats.arrays import bits_of
@@ -73,7 +73,7 @@ def whole_vectors(invocation: Invocation) -> Iterator[Guess]:
             yield scale.guess(Cause.ROUNDED_SCALE, f"{label} was {words}", narrowed, step)
     if len(floats := [each for each in _in_role(invocation, roles.scales) if each.is_float]) > 1:
         for words, step in _SCALE_ROUNDINGS.items():
-            changes = partial(lambda step: {each.name: narrowed(step, each.array) for each in floats}, step)
+            changes = partial(with_all, tuple(floats), narrowed, step)
             yield Guess(Cause.ROUNDED_SCALE, f"All the scales were {words}", changes, second_choice=True)
 
 
@@ -106,6 +106,18 @@ def misplaced_vectors(invocation: Invocation) -> Iterator[Guess]:
                     cause,
                     f"The addend {buffer.name} was added by row instead of by column",
                     run=partial(_by_row, invocation, buffer),
+                )
+
+
+def misplaced_together(invocation: Invocation) -> Iterator[Guess]:
+    """Scales of one shape, such as a cosine and a sine, share their addressing."""
+    vectors = tuple(_in_role(invocation, invocation.call.roles.scales))
+    for shape in dict.fromkeys(each.array.shape for each in vectors):
+        alike = tuple(each for each in vectors if each.array.shape == shape)
+        for axis in (axis for axis in range(len(shape)) if shape[axis] > 1 < len(alike)):
+            for words, indices in _misreadings(shape[axis], " and ".join(each.name for each in alike)):
+                yield Guess(
+                    Cause.MISPLACED_SCALE, f"{words} along axis {axis}", partial(with_all, alike, taken, axis, indices)
                 )
 
 

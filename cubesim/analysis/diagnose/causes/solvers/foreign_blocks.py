@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Matrix, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Matrix, Patch, finite, rms, spread
 from cubesim.analysis.diagnose.causes.solvers.operand_blocks import FEWEST_POINTS, MOST_BLOCKS, SIGMAS, Centred
 from cubesim.formats.blocks import blocks, ceil_div
 from cubesim.ops.products import Product, dots
@@ -82,12 +82,12 @@ def foreign_blocks(patch: Patch) -> Iterator[Hypothesis]:
         instead = patch.error + dots(left, right)
         for side, (wanted, partner) in enumerate(((instead, right), (instead.T, left))):
             line = len(wanted) // 2
-            if len(partner) >= _FEWEST_WITNESSES and (
-                source := _look_up(patch, side, wanted[line, :_WITNESSES], partner[:_WITNESSES], ks)
-            ):
-                yield _foreign(
-                    patch, side, ks, source[0], source[1] - int((patch.rows, patch.columns)[side][line]), source[2]
-                )
+            if len(partner) < _FEWEST_WITNESSES:
+                continue
+            own, some = int((patch.rows, patch.columns)[side][line]), spread(len(partner), _WITNESSES)
+            source = _look_up(patch, side, wanted[line, some], partner[some], ks)
+            if source and source != (patch.matrix, own, ks.start):
+                yield _foreign(patch, side, ks, source[0], source[1] - own, source[2])
                 return
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis, runs
-from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch
+from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, rms
 from cubesim.ops.products import Product, dots
 
 _POINTS = 48
 _MOST_TERMS = 1 << 20
 _MOST_EDGES = 160
+_MOST_TAPS = 64
 _SHORT_RANGES = (1, 2, 4, 8, 16, 32, 64)
 _CHANNEL_BLOCKS = (16, 8, 32)
 _FRACTAL_DEPTHS = (8, 16, 32, 64)  # the K of one cube step, by the operands' width
@@ -35,6 +36,39 @@ def one_range(patch: Patch) -> Iterator[Hypothesis]:
                 unique = len(ks) == len(order) or not np.array_equal(terms[:, ks].sum(1), terms[:, neighbours].sum(1))
                 doubt = "" if unique else " (or as many others: this data is too uniform to tell which)"
                 yield from range_hypotheses(product, np.sort(ks), sign, edge_freedom(start, stop, product.k), doubt)
+
+
+def whole_taps(patch: Patch) -> Iterator[Hypothesis]:
+    """Regress a convolution's errors on its taps' contributions: a column of taps is no range in any order."""
+    product = patch.product
+    if product is None or not product.k_axes or not 1 < (taps := product.k_axes[1][1]) <= _MOST_TAPS:
+        return
+    terms, at = sampled_terms(patch, 8 * _MOST_TAPS)
+    if len(terms) >= 2 * taps:
+        parts = terms.reshape(len(terms), -1, taps).sum(1)
+        counts = np.rint(np.linalg.lstsq(parts, patch.error[at])[0])
+        for sign in (sign for sign in (-1, 1) if set(counts) == {0, sign}):
+            yield from range_hypotheses(product, np.flatnonzero(np.resize(counts, product.k)), sign, taps)
+
+
+def overread(patch: Patch) -> Iterator[Hypothesis]:
+    """K was rounded up, and each row ran on into the next."""
+    if (product := patch.product) is None or product.k_axes or patch.mismatch.invocation is None:
+        return
+
+    def predict(padding: int, patch: Patch) -> np.ndarray | None:
+        if patch.product is None or patch.product.k < padding:
+            return None
+        (m, n), rows = patch.matrix.shape, patch.rows + 1
+        left = patch.product.left(rows % m)[:, :padding] * (rows < m)[:, None]
+        return patch.unrounded + dots(left, patch.product.right((patch.columns + 1) % n)[:, :padding])
+
+    few = patch.thinned(8, 8)
+    cause = Cause.K_PADDING if patch.mismatch.invocation.call.roles.factors else Cause.UNMASKED_TAIL
+    for padding in {-product.k % size for size in (*_FRACTAL_DEPTHS, 128, 256)} - {0}:
+        if (values := predict(padding, few)) is not None and rms(values - few.device) < 0.7 * rms(few.error):
+            explanation = f"Each sum of {product.k} terms ran on over the first {padding} of the next"
+            yield Hypothesis(cause, explanation, partial(predict, padding), freedom=4)
 
 
 def range_hypotheses(

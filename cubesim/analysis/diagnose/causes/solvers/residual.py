@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
+from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms, spread
 from cubesim.formats.arrays import bits_of
+from cubesim.ops.products import Product
 from cubesim.report.display import number, percent
 
 _FEWEST_VALUES = 64
@@ -19,57 +21,75 @@ _RANK_LINES = 80
 _GROSS = 8  # slacks
 
 
+def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
+    """Only the windows of a convolution that reach into its padding are wrong."""
+    mismatch, matrix = patch.mismatch, patch.matrix
+    if patch.product is None or not patch.product.k_axes or mismatch.invocation is None or not _only_added(patch):
+        return
+    name = mismatch.operand_name(0)
+    ones = np.broadcast_to(
+        np.ones((), mismatch.invocation.arguments[name].dtype), mismatch.invocation.arguments[name].shape
+    )
+    products = mismatch.invocation.changed(**{name: ones}).call.products
+    form = next(islice(products(), matrix.number, None)) if products else None
+    assert isinstance(form, Product)
+    wrong = matrix.view(mismatch.wrong).any(1)
+    reaches = [
+        (form.left(rows[spread(len(rows), matrix.most_lines)]) == 0).any(1)
+        for rows in map(np.flatnonzero, (wrong, ~wrong))
+    ]
+    if len(reaches[0]) >= 4 and reaches[0].all() and not reaches[1].all():
+        support = "Only windows that reach into it are wrong, and they lack none of the right products."
+        yield Hypothesis(Cause.WRONG_PADDING, f"The padding of {name} did not hold zeros", support=support)
+
+
+def _only_added(patch: Patch) -> float:
+    """By how many standard errors the right products are there; 0 if some are missing, or the errors are faint.
+
+    Products that were replaced, and not added to, make the errors lean against the right values.
+    """
+    dense = patch.wrong.mean() > 0.75 and np.isfinite(patch.device).all() and patch.points.size >= 16
+    if not dense or rms(patch.error) < _GROSS * rms(patch.slack):
+        return 0
+    error, sums = patch.error - patch.error.mean(), patch.total - patch.total.mean()
+    lean, doubt = (error * sums).sum() / np.square(error).sum(), rms(sums) / rms(error) / math.sqrt(error.size)
+    return float(0.5 / doubt) if abs(lean) <= max(4 * doubt, 0.1) else 0
+
+
 def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
     """The right values are all there, with something added that no input gives."""
-    dense = patch.wrong.mean() > 0.75 and np.isfinite(patch.device).all()
-    if patch.product is None or not dense or patch.points.size < 16 or rms(patch.error) < _GROSS * rms(patch.slack):
+    invocation, product = patch.mismatch.invocation, patch.product
+    if invocation is None or product is None or not (sigmas := _only_added(patch)):
         return
-    k, (left, right) = patch.product.k, patch.factors
-    error, sums = patch.error - patch.error.mean(), patch.total - patch.total.mean()
-    # Products that were replaced, and not added to, would make the error lean against the right values.
-    lean, doubt = -(error * sums).sum() / np.square(error).sum(), rms(sums) / rms(error) / math.sqrt(error.size)
-    rank = _rank(patch)
-    paddings = sorted(
-        {-k % size for size in _K_STEPS}
-        | {-extent % size * k // extent for _, extent in patch.product.k_axes[:1] for size in _K_STEPS[:3]}
-    )
-    paddings = [each for each in paddings if each]
-    if abs(lean) > max(4 * doubt, 0.1):
-        return
-    added = "The right values are there, with"
-    if rank and (padding := next((each for each in paddings if rank <= each < 2 * rank + 8), None)):
+    k, rank, added = product.k, _rank(patch), "The right values are there, with"
+    # A convolution pads its channels, for every tap.
+    length, times = (product.k_axes[0][1], product.k_axes[1][1]) if product.k_axes else (k, 1)
+    paddings = sorted({-length % size * times for size in _K_STEPS[: 3 if product.k_axes else None]} - {0})
+    if padding := next((each for each in paddings if 0 < rank <= each < 2 * rank + 8), None):
         explanation = (
             f"{added} {rank} more products that no input gives, as when K = {k} is padded by {padding} with old data"
         )
         yield Hypothesis(Cause.K_PADDING, explanation, support=f"The sampled errors form a matrix of rank {rank}.")
         return
-    # Too few rows to show the rank: the errors' size says how many products they are worth.
-    worth = np.square(patch.error).mean() / np.square(rms(left) * rms(right))
-    padding = next(
-        (each for each in paddings[:2] if min(error.shape) <= each + 1 and each / 2 <= worth <= 2 * each), None
-    )
-    if padding and not rank:
+    # With too few lines to show the rank, the errors' size says how many products they are worth.
+    worth = np.square(patch.error).mean() / np.square(rms(patch.factors[0]) * rms(patch.factors[1]))
+    lines = min(*patch.points.shape, _RANK_LINES)
+    if not rank and (
+        padding := next((each for each in paddings[:2] if lines <= each + 1 and each / 2 <= worth <= 2 * each), None)
+    ):
         explanation = (
             f"{added} about {worth:.0f} products' worth added, as when K = {k} is padded by {padding} with old data"
         )
-        yield Hypothesis(
-            Cause.K_PADDING,
-            explanation,
-            support="Their size fits that, but the wrong elements are too few to confirm it by their rank.",
-        )
-    elif (
-        4 * doubt < 0.5
-        and not (patch.mismatch.invocation and is_scaled(patch.mismatch.invocation))
-        and rms(patch.error) > rms(patch.total) / 8
-        and abs(_correlation(abs(error), abs(sums))) < _UNRELATED
-    ):
-        explanation = (
-            f"{added} values of about {number(float(rms(patch.error)))} added that were not found among the "
-            "inputs or the results"
-        )
-        yield Hypothesis(
-            Cause.UNCLEARED_ACCUMULATOR, explanation, support="A regression shows none of the right products missing."
-        )
+        support = "Their size fits that, but the wrong elements are too few to confirm it by their rank."
+        yield Hypothesis(Cause.K_PADDING, explanation, support=support)
+        return
+    # Wrong scales, too, leave the right products in place on average.
+    independent = abs(_correlation(abs(patch.error), abs(patch.total))) < _UNRELATED and not is_scaled(invocation)
+    if sigmas > 4 and independent and rms(patch.error) > rms(patch.total) / 8:
+        size = number(float(rms(patch.error)))
+        explanation = f"{added} values of about {size} added that were not found among the inputs or the results"
+        support = "A regression shows none of the right products missing."
+        yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, support=support)
 
 
 def foreign_values(patch: Patch) -> Iterator[Hypothesis]:

@@ -116,6 +116,33 @@ def _scaled_both_ways(patch: Patch) -> np.ndarray | None:
     return fitted + patch.addend
 
 
+def row_statistics(patch: Patch) -> Iterator[Hypothesis]:
+    """A norm's rows with a mean and a deviation of their own, under the right scale and addend of each column."""
+    invocation, width = patch.mismatch.invocation, patch.mismatch.plain.shape[1]
+    if invocation is None or patch.matrix.form or not _long_enough(patch, 1) or len(patch.columns) < FRACTAL:
+        return
+    roles, arguments = invocation.call.roles, invocation.with_defaults
+    scale, addend = (
+        next((x for name in names if isinstance(x := arguments.get(name), np.ndarray) and x.size == width), None)
+        for names in (roles.scales, roles.addends)
+    )
+    if addend is None:
+        return
+
+    def predict(patch: Patch) -> np.ndarray:
+        gains = np.ones(len(patch.columns)) if scale is None else values_at(scale, patch.columns)
+        normalised = finite(patch.unrounded - values_at(addend, patch.columns))
+        weights = np.isfinite(patch.device) / (patch.slack + 1e-3 * rms(patch.slack))
+        basis = np.stack(np.broadcast_arrays(normalised, gains), -1)
+        weighted = basis * weights[..., None]
+        normal = np.einsum("rci,rcj->rij", weighted, weighted)
+        solved = np.linalg.pinv(finite(normal)) @ np.einsum("rci,rc->ri", weighted, patch.error * weights)[..., None]
+        return patch.unrounded + np.einsum("rci,ri->rc", basis, solved[..., 0])
+
+    explanation = "Each row was normalised with a mean or a deviation that is not its own"
+    yield Hypothesis(Cause.WRONG_SCALE, explanation, predict, freedom=8 * FITTED, flexible=True)
+
+
 def line_offsets(patch: Patch) -> Iterator[Hypothesis]:
     """Each row, or each column, has a number added to it. The addends that this implies are looked up."""
 

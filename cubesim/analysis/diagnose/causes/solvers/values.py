@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Patch, finite
+from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, values_at
 from cubesim.analysis.diagnose.causes.solvers.scalings import common_ratio
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT64, FORMATS, Rounding
@@ -25,7 +25,7 @@ ROUNDINGS = {
     Rounding.ODD: (Cause.ROUNDING_MODE, "rounded to odd"),
 }
 _LIMITS = {limit for format in FORMATS if format.bits >= 4 for limit in (format.min_value, format.max_value)} | {-127}
-_FEWEST_VALUES = 4
+_FEWEST_VALUES, _FEWEST_ON_A_CURVE = 4, 100
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -187,3 +187,27 @@ def _clamps(patch: Patch, right: np.ndarray, device: np.ndarray) -> Iterator[Hyp
 def _limit(device: np.ndarray, where: np.ndarray, default: float) -> float:
     values = np.unique(device[where])
     return values[0] if len(values) == 1 else default
+
+
+def other_function(patch: Patch) -> Iterator[Hypothesis]:
+    """The error is a smooth function of an elementwise operator's operand, or else of the right result."""
+    invocation, shape = patch.mismatch.invocation, patch.mismatch.expected.shape
+    arrays = [x for x in invocation.arguments.values() if isinstance(x, np.ndarray)] if invocation else []
+    elementwise = len(arrays) == 1 and arrays[0].shape == shape and arrays[0].dtype != bool
+    usable = patch.wrong & np.isfinite(patch.device)
+    keys, first = np.unique(
+        (values_at(arrays[0], patch.points) if elementwise else patch.expected)[usable], return_index=True
+    )
+    errors, slack = patch.error[usable][first], patch.slack[usable][first]
+    if len(keys) < _FEWEST_ON_A_CURVE or np.median(abs(errors) / slack) < 4:
+        return
+    # On a smooth curve, each device value is much nearer its neighbours than their error is large.
+    steps = np.diff(patch.device[usable][first]), np.diff(errors)
+    spreads = np.std(patch.device[usable]), np.std(errors)
+    if all(np.percentile(abs(step), 90) < size / 8 for step, size in zip(steps, spreads, strict=True)):
+        cause, words = (
+            (Cause.WRONG_FORMULA, "its operand") if elementwise else (Cause.FUSED_ACTIVATION, "the right result")
+        )
+        ends = (f"{keys[at]:.4g} gives {patch.device[usable][first[at]]:.4g}" for at in (0, len(keys) // 2, -1))
+        explanation = f"The output is some other function of {words}: {', '.join(ends)}"
+        yield Hypothesis(cause, explanation, support=f"{len(keys):,} sampled values lie on one smooth curve.")

@@ -1,7 +1,6 @@
 """Cut a product into tasks that fit the caches and keep every thread busy."""
 
 import math
-import os
 from typing import NamedTuple
 
 from cubesim.engine.arithmetic import MAX_COLUMNS, PANEL_ROWS, Arithmetic
@@ -16,7 +15,7 @@ _MAX_ROWS = 1056
 _MOST_UNINTERRUPTED = 1 << 30  # multiply-adds that run without a chance for Ctrl-C
 _PACKING_COST = 12  # of an element, in multiply-adds
 _LONGEST_STREAM = 4096
-_STREAMED_BYTES = int(os.environ.get("SB", 256 * 1024))
+_STREAMED_BYTES = 256 * 1024  # of rows of B that are read side by side
 
 
 class Sizes(NamedTuple):

@@ -18,9 +18,7 @@ from cubesim.jit.values import I8, I32, U8, U32, Value, where
 
 CACHE_LINE = 64
 SCALE_STRIDE = MAX_COLUMNS + CACHE_LINE  # between the fetched scale bytes of consecutive blocks of B
-import os
-
-_PREFETCH_ROWS = int(os.environ.get("PR", 64))
+_PREFETCH_ROWS = 64
 
 
 @dataclass(frozen=True)

@@ -82,5 +82,8 @@ def _untyped(pointer: Any) -> Any:
 
 
 def local_array(type: Type, count: int) -> Pointer:
-    """Uninitialised space on the stack."""
-    return Pointer(_untyped(stack_slot(ir.ArrayType(type.llvm(), count))), type)
+    """Uninitialised space on the stack. A vector of it does not straddle cache lines."""
+    slot = stack_slot(ir.ArrayType(type.llvm(), count))
+    if count * type.size >= 64:
+        slot.align = 64
+    return Pointer(_untyped(slot), type)

@@ -18,11 +18,18 @@ from cubesim.torch.tensors import is_dense, map_leaves, tensors_in, written_tens
 
 _KNOWN_NAMESPACES = ("aten", "prims", "cubesim")
 _READS_NO_VALUES = re.compile(r"^aten\.(new_.*|.*_like|_unsafe_view|set_|resize_.*)$")
+# The float64 run's version of each dtype that it follows.
+_WIDE = {
+    dtype: torch.complex128 if dtype.is_complex else torch.float64
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and (dtype.is_complex or dtype.is_floating_point)
+    if dtype != torch.float4_e2m1fn_x2
+}
 _LOOKUPS = {"aten.embedding", "aten.index", "aten.index_select", "aten.gather"}
 
 
 class _Twin(NamedTuple):
-    storage: UntypedStorage
+    value: Tensor  # on the float64 storage
     dtype: torch.dtype  # of the simulated elements, or of their real parts
 
 
@@ -33,10 +40,14 @@ class Shadows:
 
     def find(self, x: Tensor) -> Tensor | None:
         """The float64 value of `x`, as a view of its twin, if that differs from `x` itself."""
-        twin = self._twins.get(x.untyped_storage()) if _is_followed(x) else None
-        if twin is None or twin.dtype != x.dtype.to_real() or twin.storage.nbytes() != 8 * _capacity(x):
+        if not _is_followed(x) or (twin := self._twins.get(storage := x.untyped_storage())) is None:
             return None
-        view = torch.empty(0, dtype=_wide(x.dtype)).set_(twin.storage, x.storage_offset(), x.shape, x.stride())
+        (value, dtype), wide = twin, _WIDE[x.dtype]
+        if dtype != x.dtype.to_real() or value.untyped_storage().nbytes() != 8 * (storage.nbytes() // dtype.itemsize):
+            return None
+        if value.dtype is not wide:
+            value = torch.empty(0, dtype=wide).set_(value.untyped_storage())
+        view = value.as_strided(x.shape, x.stride(), x.storage_offset())
         view = view.conj() if x.is_conj() else view
         return view._neg_view() if x.is_neg() else view
 
@@ -57,8 +68,8 @@ class Shadows:
         if not _is_followed(x):
             return
         fits = (value.stride(), value.storage_offset(), _capacity(value)) == (x.stride(), 0, _capacity(x))
-        if fits and not x.storage_offset() and not x.is_conj() and not value.is_conj():
-            self._twins[x.untyped_storage()] = _Twin(value.untyped_storage(), x.dtype.to_real())
+        if fits and not x.storage_offset() and not x.is_conj() and not value.is_conj() and not value.is_neg():
+            self._twins[x.untyped_storage()] = _Twin(value, x.dtype.to_real())
         else:
             self._start(x).copy_(value)
 
@@ -110,7 +121,7 @@ class Shadows:
             values = tensors_in([func(*arguments[0], **arguments[1])])
         except RuntimeError:  # it has no float64 kernel
             return False
-        if any((values[at].shape, values[at].dtype) != (x.shape, _wide(x.dtype)) for at, x in fresh.items()):
+        if any((values[at].shape, values[at].dtype) != (x.shape, _WIDE[x.dtype]) for at, x in fresh.items()):
             return False
         for at, x in fresh.items():
             self.attach(x, values[at])
@@ -124,7 +135,7 @@ class Shadows:
         view = self.find(x)
         if view is None:
             whole = torch.empty(0, dtype=x.dtype.to_real()).set_(x.untyped_storage())
-            self._twins[x.untyped_storage()] = _Twin(whole.to(torch.float64, copy=True).untyped_storage(), whole.dtype)
+            self._twins[x.untyped_storage()] = _Twin(whole.to(torch.float64, copy=True), whole.dtype)
             return self._start(x)
         return view
 
@@ -137,25 +148,18 @@ class Shadows:
                 self._twins.pop(x.untyped_storage(), None)
 
     def _widen_all(self, arguments: Any) -> Any:
-        return map_leaves(lambda x: self.widen(x) if isinstance(x, Tensor) else _wide(x), arguments)
+        return map_leaves(lambda x: self.widen(x) if isinstance(x, Tensor) else _wide_copy(x), arguments)
 
 
 def _wide_copy(x: Any) -> Any:
+    """A tensor or dtype in float64. Anything else stays as it is."""
     if not isinstance(x, Tensor):
-        return _wide(x)
-    return x.to(_wide(x.dtype), copy=True) if _is_followed(x) else x
-
-
-def _wide(dtype: Any) -> Any:
-    """The float64 run's version of a dtype. Anything else stays as it is."""
-    if not isinstance(dtype, torch.dtype):
-        return dtype
-    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+        return _WIDE.get(x, x) if isinstance(x, torch.dtype) else x
+    return x.to(_WIDE[x.dtype], copy=True) if _is_followed(x) else x
 
 
 def _is_followed(x: Tensor) -> bool:
-    packed = x.dtype == torch.float4_e2m1fn_x2
-    return (x.is_floating_point() or x.is_complex()) and is_dense(x) and not packed and not x._is_zerotensor()
+    return x.dtype in _WIDE and is_dense(x) and not x._is_zerotensor()
 
 
 def _capacity(x: Tensor) -> int:
@@ -169,5 +173,6 @@ def _computes_nothing(func: Any) -> bool:
     return func.is_view or torch.Tag.inplace_view in func.tags or bool(_READS_NO_VALUES.match(name_of(func)))
 
 
+@cache
 def _may_run_twice(func: Any) -> bool:
     return func.namespace in _KNOWN_NAMESPACES and torch.Tag.nondeterministic_seeded not in func.tags

@@ -34,8 +34,8 @@ class Counts(NamedTuple):
     in_torch: int
 
     def __str__(self) -> str:
-        in_torch = f"{self.in_torch:,} by torch ({percent(self.in_torch, sum(self))})"
-        return f"{counted(self.simulated, 'operation')} simulated, {self.exact:,} exact on any CPU, {in_torch}"
+        in_torch = f"{self.in_torch:,} left to torch ({percent(self.in_torch, sum(self))})"
+        return f"{counted(self.simulated, 'operation')} simulated, {self.exact:,} exact, {in_torch}"
 
 
 @dataclass(frozen=True)

@@ -120,8 +120,10 @@ def obstacle(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str
             return f"the chip does not take {str(x.dtype).removeprefix('torch.')} here"
         if x.dtype != tensors[0].dtype and route.entry and route.entry.on_cube:
             return "mixed dtypes"
-    if name != "_int_mm" and "out" in kwargs and not kwargs["out"].is_floating_point():
-        return "an output that holds no floats"
+    if route.mutates and name != "_int_mm" and (out := kwargs.get("out")) is not None:
+        given = (x for x in (*args, kwargs.get("dtype")) if isinstance(x, torch.dtype))
+        if out.dtype != next(given, tensors[0].dtype if tensors else None):
+            return "an output of another dtype"
     return None
 
 

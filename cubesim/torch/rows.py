@@ -9,6 +9,7 @@ from torch import Tensor
 from cubesim import vector
 from cubesim.errors import invalid
 from cubesim.ops.plan import Operator
+from cubesim.torch.gradients import as_saved
 from cubesim.torch.settings import Settings
 from cubesim.torch.table import Lowering, entry, one_call
 
@@ -20,11 +21,11 @@ def _layer_norm(settings: Settings, x: Tensor, shape: list[int], gamma: Any, bet
         raise invalid(f"normalized_shape {shape} does not fit")
     if any(each.dtype not in (x.dtype, torch.float32) for each in parameters):
         raise invalid("mixed dtypes")
-    saved = parameters[0].dtype if parameters else x.dtype  # what the CPU's gradient reads, outside the block
+    saved = parameters[0].dtype if parameters else x.dtype
 
     def finish(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         y, mean, rstd = results
-        return y.contiguous(), mean.to(saved), rstd.to(saved)
+        return y.contiguous(), as_saved(mean, saved), as_saved(rstd, saved)
 
     keywords = {"axes": len(shape), "stats": True, "chip": settings.chip, "out_dtype": x.dtype}
     return one_call(vector.layer_norm, x, gamma, beta, eps, finish=finish, **keywords)

@@ -21,7 +21,6 @@ from cubesim.torch.trace import Trace
 T = TypeVar("T")
 
 
-
 class NotSimulatedWarning(UserWarning):
     """Part of the block did not run as asked: torch computed a matrix operation, or an option had no effect."""
 

@@ -36,7 +36,7 @@ def watching_other_threads(on_operator: Callable[[Any], None]) -> Iterator[None]
             del _listeners[threading.get_ident()]
             # Removing a kernel that another thread is about to enter could crash torch. Idle, it only passes calls on.
             others = (each for each in threading.enumerate() if each is not threading.current_thread())
-            if all(each.name.startswith("cubesim") for each in others):
+            if not _listeners and all(each.name.startswith("cubesim") for each in others):
                 _libraries.pop()._destroy()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import cubesim
 from cubesim import vector
-from tests.torch.common import F, assert_same, nn, normal, simulate, torch
+from tests.torch.common import F, assert_same, distance, nn, normal, simulate, torch
 
 PAIRS = {
     "layer_norm": (lambda x: F.layer_norm(x, [70], x[0], x[1]), lambda x, **on: vector.layer_norm(x, x[0], x[1], **on)),
@@ -28,6 +28,15 @@ def test_stock_kernels_run_on_the_chip(name, chip):
     assert_same(result, in_cubesim(x, chip=chip))
     assert trace.report().counts == (1, 0, 0)
     torch.testing.assert_close(trace.reference(result), in_torch(x.double()), rtol=1e-14, atol=0)
+
+
+def test_layer_norms_gradient_has_the_mean_in_float32():
+    layer, x = nn.LayerNorm(64).bfloat16(), (normal(8, 64) + 100).bfloat16().requires_grad_()
+    with simulate() as trace:
+        result = layer(x)
+        (inside,) = torch.autograd.grad(result, layer.weight, torch.ones_like(x), retain_graph=True)
+    (afterwards,) = torch.autograd.grad(result, layer.weight, torch.ones_like(x))
+    assert trace.error(inside).relative_l2 < 2**-8 < 0.02 < distance(afterwards, trace.reference(inside)) < 0.5
 
 
 @pytest.mark.parametrize(("chip", "form"), [("910b", "tanh"), ("950", "none")])
@@ -57,6 +66,11 @@ def test_the_arithmetic_left_to_torch_has_the_chips_bits(dtype):
     assert trace.report().counts == (0, 6, 0)
     assert [each.call.operator.__name__ for each in log] == ["add", "sub", "mul", "mul", "mul", "add"]
     assert_same(in_torch, on_chip)
+
+
+def test_a_wider_output_is_not_rounded_on_the_way():
+    with simulate():
+        assert torch.sum(torch.full((4,), 30000.0).half(), 0, out=torch.empty(0)).item() == 120000
 
 
 def test_a_number_is_added_in_float32():

@@ -14,7 +14,7 @@ from cubesim.formats.catalog import FLOAT32, FLOAT64
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
-from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, TorchFused, Unfused
+from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, TorchFused, Unfused, Unlucky
 from cubesim.ops.attention.geometry import Sequences, by_head, shifted
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands, check_operands
@@ -87,6 +87,8 @@ def attention_backward(
         return results
 
     def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
+        unlucky = Unlucky(operands, output is not None)
+        yield Route("other roundings of each row's maximum and sums", run=lambda: gradients(unlucky))
         if output is None and row_max is None:
             yield from traits.kernel_routes(operands)
             yield Route(f"separate operators in {pipeline.format}", run=lambda: gradients(Unfused(operands)))

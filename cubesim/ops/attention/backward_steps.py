@@ -20,6 +20,8 @@ from cubesim.ops.attention.reference import exact_attention, exact_scores, produ
 from cubesim.ops.vector.reductions import reduce_sum
 
 _EXACT_TILE = 512
+_LARGEST_PEAK = 5e3  # beyond it lie masked rows, whose scores no order of summation changes
+_EPSILON = 2.0**-FLOAT32.fraction_bits
 
 
 class ByQuery(NamedTuple):
@@ -82,6 +84,35 @@ def _weight(unit: VectorUnit, scoring: Scoring, formats: tuple[Format, ...], hid
 
 def _score_gradient(unit: VectorUnit, dp: Value, delta: Value, weight: Value) -> Value:
     return (dp - delta) * weight
+
+
+class Unlucky(Device):
+    """Each row's maximum, and its sum of dy * output, are off by what their rounding may cost.
+
+    Where one key has nearly all the weight, these are the only errors, and the simulation's own may be 0 by chance.
+    """
+
+    def __init__(self, operands: Operands, output_is_given: bool) -> None:
+        super().__init__(operands)
+        self._output_error = 0 if output_is_given else 2.0 ** -(self.format.fraction_bits + 1)
+
+    @np.errstate(all="ignore")
+    def row_products(self, dy: np.ndarray, output: np.ndarray) -> np.ndarray:
+        terms = widen(dy) * widen(output)
+        error = _EPSILON * abs(terms).sum(-1) + self._output_error * np.linalg.norm(terms, axis=-1)
+        return _off_by(terms.sum(-1, keepdims=True), error[..., None])
+
+    @np.errstate(all="ignore")
+    def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
+        peaks = widen(rows.row_max)
+        error = np.where(abs(peaks) < _LARGEST_PEAK, 2 * _EPSILON * abs(peaks), 0)
+        return super().weights(tile, keys, q, k, rows._replace(row_max=_off_by(peaks, error)))
+
+
+def _off_by(values: np.ndarray, error: np.ndarray) -> np.ndarray:
+    """Upwards and downwards in turn, by query."""
+    error[..., ::2, :] *= -1
+    return cast(values + error, FLOAT32)
 
 
 class Exact:

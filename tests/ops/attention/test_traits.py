@@ -103,3 +103,14 @@ def test_torchs_own_kernels_are_rounding(fused, positive):
     assert (
         diagnose(torch.autograd.grad(out, leaves, dy), attention_backward, dy, *qkv, causal=True).verdict == "rounding"
     )
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "float32"])
+def test_the_routes_excuse_no_fault_in_the_gradients(format):
+    operands = normal(np.random.default_rng(0), *[(1, 2, 64, 32)] * 4, format=format)
+    dq, dk, dv = attention_backward(*operands)
+    for wrong in (
+        attention_backward(*operands, kv_lengths=63)._replace(dk=dk, dv=dv),
+        (dq, (dk * 1.02).astype(dk.dtype), dv),
+    ):
+        assert diagnose(wrong, attention_backward, *operands).verdict == "bug"

@@ -64,6 +64,7 @@ _LAZY = {
     "files": ("load", "save"),
     "probe.fit": ("fit_probes",),
     "probe.kit": ("make_probes",),
+    "torch.triage": ("triage",),
 }
 
 __all__ = [  # noqa: RUF022

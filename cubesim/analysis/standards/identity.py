@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from cubesim.analysis.standards.base import Check, ComparedCase, Ruling, as_limit, mean, none_of, only_if
-from cubesim.engine.scan import Terms, blocks, scan
+from cubesim.engine.scan import Terms, scan
 from cubesim.formats.arrays import bits_of, format_of
+from cubesim.formats.blocks import chunks
 from cubesim.formats.convert import cast
 from cubesim.jit.values import I8, I32, Value
 from cubesim.report.display import counted
@@ -58,9 +59,9 @@ def requant(case: ComparedCase) -> Ruling:
 
 
 def _pieces(case: ComparedCase) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for block in blocks(case.actual.shape):
-        chosen = ... if case.where is None else np.broadcast_to(case.where, case.actual.shape)[block]
-        yield case.actual[block][chosen], case.golden[block][chosen]
+    for chunk in chunks(case.actual.shape, limit=1 << 18):
+        chosen = ... if case.where is None else np.broadcast_to(case.where, case.actual.shape)[chunk]
+        yield case.actual[chunk][chosen], case.golden[chunk][chosen]
 
 
 def _codes(case: ComparedCase) -> Iterator[list[np.ndarray]]:

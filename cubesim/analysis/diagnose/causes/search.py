@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
+from cubesim.analysis.diagnose.causes.description import describe_residual
 from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
 from cubesim.analysis.diagnose.causes.hypothesis import within_noise
 from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Noise, Patch, finite, rms
-from cubesim.analysis.diagnose.causes.solvers.residual import describe_residual
 from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
 from cubesim.ops.compose.variants import steps
 from cubesim.ops.invocation import Invocation

@@ -65,6 +65,7 @@ _LAST_RESORTS: tuple[Solver, ...] = (
     scalings.group_gains,
     values.other_function,
     residual.foreign_terms,
+    residual.foreign_keys,
     residual.foreign_values,
 )
 _ONE_NUMBER = (Cause.CONSTANT_GAIN, Cause.UNCLEARED_ACCUMULATOR, Cause.WRONG_ZERO_POINT)

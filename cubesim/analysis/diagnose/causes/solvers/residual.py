@@ -1,4 +1,4 @@
-"""What the errors look like when no input accounts for them."""
+"""Data that is not among the inputs took part. It cannot be reproduced, so the evidence is statistical."""
 
 import math
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms, spread
-from cubesim.formats.arrays import bits_of
-from cubesim.ops.products import Product
+from cubesim.analysis.diagnose.causes.solvers.queries import Queries
+from cubesim.ops.products import Head, Product
 from cubesim.report.display import number, percent
 
-_FEWEST_VALUES = 64
-_UNRELATED = 0.2
+FEWEST_VALUES = 64
+UNRELATED = 0.2
 _K_STEPS = (8, 16, 32, 64, 128, 256)
 _RANK_LINES = 80
 _GROSS = 8  # slacks
@@ -34,6 +34,8 @@ def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
     form = next(islice(products(), matrix.number, None)) if products else None
     assert isinstance(form, Product)
     wrong = matrix.view(mismatch.wrong).any(1)
+    if wrong.all():
+        return
     reaches = [
         (form.left(rows[spread(len(rows), matrix.most_lines)]) == 0).any(1)
         for rows in map(np.flatnonzero, (wrong, ~wrong))
@@ -61,7 +63,7 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
     invocation, product = patch.mismatch.invocation, patch.product
     if invocation is None or product is None or not (sigmas := _only_added(patch)):
         return
-    k, rank, added = product.k, _rank(patch), "The right values are there, with"
+    k, rank, added = product.k, error_rank(patch), "The right values are there, with"
     # A convolution pads its channels, for every tap.
     length, times = (product.k_axes[0][1], product.k_axes[1][1]) if product.k_axes else (k, 1)
     paddings = sorted({-length % size * times for size in _K_STEPS[: 3 if product.k_axes else None]} - {0})
@@ -84,7 +86,7 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
         yield Hypothesis(Cause.K_PADDING, explanation, support=support)
         return
     # Wrong scales, too, leave the right products in place on average.
-    independent = abs(_correlation(abs(patch.error), abs(patch.total))) < _UNRELATED and not is_scaled(invocation)
+    independent = abs(correlation(abs(patch.error), abs(patch.total))) < UNRELATED and not is_scaled(invocation)
     if sigmas > 4 and independent and rms(patch.error) > rms(patch.total) / 8:
         size = number(float(rms(patch.error)))
         explanation = f"{added} values of about {size} added that were not found among the inputs or the results"
@@ -96,10 +98,10 @@ def foreign_values(patch: Patch) -> Iterator[Hypothesis]:
     """Random bits are old memory: no arithmetic on the inputs spreads over every exponent."""
     format, sizes = patch.mismatch.format, abs(patch.device[patch.wrong])
     right = abs(patch.expected[patch.wrong])
-    if len(sizes) < _FEWEST_VALUES // 2 or patch.wrong.mean() < 0.75 or format.is_integer or format.bits < 16:
+    if len(sizes) < FEWEST_VALUES // 2 or patch.wrong.mean() < 0.75 or format.is_integer or format.bits < 16:
         return
     spreads = [np.subtract(*np.nanpercentile(np.log2(np.clip(x, 1e-300, 1e300)), [80, 20])) for x in (sizes, right)]
-    if spreads[0] > max(12, 3 * spreads[1]) and np.mean(sizes == 0) < _UNRELATED:
+    if spreads[0] > max(12, 3 * spreads[1]) and np.mean(sizes == 0) < UNRELATED:
         explanation = "The elements hold random bits, as if never written"
         yield Hypothesis(
             Cause.UNWRITTEN_OUTPUT,
@@ -108,45 +110,7 @@ def foreign_values(patch: Patch) -> Iterator[Hypothesis]:
         )
 
 
-def describe_residual(patches: list[Patch]) -> str:
-    """Some sentences on the wrong elements of these samples."""
-    mismatch = patches[0].mismatch
-    points, first = np.unique(np.concatenate([each.points[each.wrong] for each in patches]), return_index=True)
-    device, right = (
-        np.concatenate([getattr(each, name)[each.wrong] for each in patches])[first] for name in ("device", "expected")
-    )
-    usable = np.isfinite(device - right)
-    if 2 * usable.sum() < len(usable):
-        return "Most are NaN or Inf on one side only."
-    device, right = device[usable], right[usable]
-    errors, size = device - right, float(rms(right))
-    text = f"Their typical error is {number(float(np.median(abs(errors))))}, "
-    text += f"on values of about {number(size)}." if size else "where the right values are zero."
-    flipped = bits_of(mismatch.device).flat[points] ^ bits_of(mismatch.expected).flat[points]
-    if np.all(flipped & (flipped - 1) == 0) and flipped.min() > 2:
-        return f"{text} Each differs from the right value in a single bit."
-    if len(errors) < _FEWEST_VALUES or not size:
-        return text
-    if abs(_correlation(device, right)) < _UNRELATED:
-        return f"{text} They are unrelated to the right values, as stale memory or a wrong address would be."
-    if rank := _rank(patches[0]):
-        text += f" They form a matrix of rank {rank}."
-    if _correlation(abs(errors), abs(right)) > 0.4:
-        text += (
-            f" They grow with the values, at about {percent(float(np.median(finite(abs(errors / right)))))} of them."
-        )
-    for words, signs in (
-        ("toward zero", -errors * right),
-        ("away from zero", errors * right),
-        ("upward", errors),
-        ("downward", -errors),
-    ):
-        if np.mean(signs > 0) > 1 - _UNRELATED:
-            return f"{text} They lean {words}."
-    return text
-
-
-def _rank(patch: Patch) -> int:
+def error_rank(patch: Patch) -> int:
     """Of the errors, beyond rounding; 0 unless it is clearly less than full."""
     if min(patch.points.shape) < 4 or rms(patch.error) < _GROSS * rms(patch.slack):
         return 0
@@ -157,5 +121,22 @@ def _rank(patch: Patch) -> int:
     return rank if 0 < rank < len(strengths) - 1 and strengths[rank - 1] > 3 * strengths[rank] else 0
 
 
-def _correlation(x: np.ndarray, y: np.ndarray) -> float:
+def correlation(x: np.ndarray, y: np.ndarray) -> float:
     return float(finite(np.corrcoef(x.reshape(-1), y.reshape(-1)))[0, 1])
+
+
+def foreign_keys(patch: Patch) -> Iterator[Hypothesis]:
+    """Keys that no input holds joined the softmax: the right output shrinks by their share, and they add the rest."""
+    if not isinstance(patch.matrix.form, Head) or patch.points.size < 4 * FEWEST_VALUES:
+        return
+    length = Queries(patch).length
+    error, right = (x - x.mean() for x in (patch.error, finite(patch.unrounded)))
+    share, doubt = -(error * right).mean() / np.square(right).mean(), rms(error) / rms(right) / math.sqrt(error.size)
+    # Added keys make errors whose square is about their share; replaced ones make twice that, and a gain far less.
+    added = 0.4 < np.square(rms(error) / rms(right)) / share < 1.5 and share > 4 * doubt
+    paddings = {-length % size: size for size in _K_STEPS[::-1] if length % size}
+    misfits = {padding: abs(share - padding / (length + padding)) for padding in paddings}
+    if added and misfits and misfits[padding := min(misfits, key=misfits.__getitem__)] < 3 * doubt + share / 4:
+        explanation = f"Other keys took {percent(float(share))} of the weight, as when {length} are padded by {padding} with old data"
+        support = "A regression on the right output shows keys added, and not replaced."
+        yield Hypothesis(Cause.UNMASKED_TAIL, explanation, support=support)

@@ -17,6 +17,7 @@ COMMANDS = {
     "predict": "what error an operator will have on the NPU",
     "compare": "judge a result against a golden by the vendor's standards",
     "diagnose": "tell whether a mismatch is rounding or a bug, and where",
+    "run": "run torch_npu or Triton-Ascend code on a simulated device",
     "catlass": "generate, run and check the CATLASS examples",
     "atk": "run an ATK case file",
     "probe": "measure a real device's adder",
@@ -72,6 +73,7 @@ def _run(words: list[str]) -> int:
         if words[:1] == [name]:
             command = import_module(f"cubesim.cli.{name}")
             subparser.set_defaults(words=_hyphenated(words))  # an operator's options depend on which one is named
+            subparser.set_defaults(typed=words)  # a script gets its arguments as they are
             command.configure(subparser)
     if not words:
         parser.print_help()

@@ -1,0 +1,85 @@
+"""What a backend in C++ would get from its allocator and its hooks. Without these, torch raises or crashes."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import StorageBase
+
+from cubesim.torch.npu.memory import device_storage, host_of, resize_storage
+from cubesim.torch.npu.state import DeviceGenerator, check_index
+
+_FACTORIES = "empty empty_strided zeros ones full tensor arange rand randn randint randperm"
+_FACTORIES += " empty_like zeros_like ones_like full_like"
+
+
+def _is_npu(device: Any) -> bool:
+    return device is not None and torch.device(device).type == "npu"
+
+
+def repair_storages() -> None:
+    """Torch has no allocator for the device, and crashes where it would call one."""
+
+    def create(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if not _is_npu(device):
+            return StorageBase.__new__(cls, *args, **kwargs, **({} if device is None else {"device": device}))
+        check_index(device)
+        return device_storage(UntypedStorage(*args, **kwargs))
+
+    def on_device(name: str, replacement: Callable[..., Any]) -> None:
+        original = getattr(UntypedStorage, name)
+
+        def method(storage: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+            return (replacement if _is_npu(storage.device) else original)(storage, *args, **kwargs)
+
+        setattr(UntypedStorage, name, method)
+
+    def item(storage: UntypedStorage, index: Any) -> Any:
+        part = host_of(storage)[index]
+        return device_storage(part) if isinstance(index, slice) else part
+
+    UntypedStorage.__new__ = staticmethod(create)  # type: ignore[assignment]
+    on_device("new", lambda storage: device_storage(UntypedStorage()))
+    on_device("resize_", resize_storage)
+    on_device("__getitem__", item)
+
+
+def repair_pinned_memory() -> None:
+    """There is none, and copies do not need it."""
+    Tensor.pin_memory = lambda self, device=None: self.clone()  # type: ignore[method-assign]
+    torch.utils._device._device_constructors()  # cached, so that `with torch.device(...)` knows the originals
+    for name in _FACTORIES.split():
+        factory = _without_pinning(getattr(torch, name))
+        torch.jit._builtins._register_builtin(factory, f"aten::{name}")
+        setattr(torch, name, factory)
+
+
+def _without_pinning(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(factory)
+    def wrapper(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
+        return factory(*args, **kwargs)
+
+    wrapper.__module__, wrapper.__qualname__ = "torch", factory.__name__
+    return wrapper
+
+
+def repair_generators() -> None:
+    original = torch.Generator
+
+    class AnyGenerator(type(original)):  # type: ignore[misc]
+        def __instancecheck__(cls, x: Any) -> bool:
+            return isinstance(x, original)
+
+    class Generator(original, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
+        def __new__(cls, device: Any = "cpu") -> Any:
+            return DeviceGenerator() if _is_npu(device) else original(device)
+
+    torch.Generator = Generator  # type: ignore[misc]
+
+
+def repair_printing() -> None:
+    """Torch would format the values on the device, in float64."""
+    original = torch._tensor_str._tensor_str
+    torch._tensor_str._tensor_str = lambda self, indent: original(self.cpu() if self.is_npu else self, indent)

@@ -1,0 +1,80 @@
+"""What the one simulated device holds: its settings, its counts and its random numbers."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from cubesim.torch.dispatch import Dispatcher
+from cubesim.torch.report import ComputedBy
+from cubesim.torch.settings import Settings
+from cubesim.torch.trace import Trace
+
+# A card draws other numbers than the CPU from the same seed, and a test must not pass for the lack of that.
+_SEED_MASK = 0x5EED_CA2D
+
+
+class _Trace(Trace):
+    def add_skipped(self, operation: str, reason: str, module: str | None = None) -> None:
+        if not operation.startswith("aten._fused_adam"):  # elementwise work, which trainers choose by default
+            raise NotImplementedError(f"the simulated npu cannot run {operation}: {reason}. Run it on CPU tensors")
+        self.add(operation.removeprefix("aten._"), ComputedBy.TORCH, [], None)
+
+
+class _PerThread(threading.local):
+    def __init__(self, trace: Trace) -> None:
+        self.dispatcher = Dispatcher(trace)
+
+
+class DeviceGenerator(torch.Generator):
+    """A CPU generator that passes for one of the device."""
+
+    def __new__(cls) -> "DeviceGenerator":
+        return super().__new__(cls, "cpu")
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("npu", 0)
+
+    def manual_seed(self, seed: int) -> "DeviceGenerator":
+        super().manual_seed(int(seed) ^ _SEED_MASK)
+        return self
+
+    def initial_seed(self) -> int:
+        return super().initial_seed() ^ _SEED_MASK
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceGenerator, (), self.get_state()
+
+    def __setstate__(self, state: Any) -> None:
+        self.set_state(state)
+
+
+class Device:
+    def __init__(self, settings: Settings) -> None:
+        self.trace: Trace = _Trace(settings, measures=False)
+        self.thread = _PerThread(self.trace)
+        self.generator = DeviceGenerator().manual_seed(torch.initial_seed())
+        self.allows_internal_format = False
+        self._drawing = threading.RLock()
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Lend the device's random state to a CPU kernel that takes no generator."""
+        with self._drawing:
+            state = torch.get_rng_state()
+            torch.set_rng_state(self.generator.get_state())
+            try:
+                yield
+            finally:
+                self.generator.set_state(torch.get_rng_state())
+                torch.set_rng_state(state)
+
+
+def check_index(device: Any) -> None:
+    """Refuse any device but the first, given as torch's functions take it."""
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    if index is not None and index > 0:
+        raise RuntimeError(f"there is no npu:{index}: cubesim simulates one device")

@@ -61,6 +61,7 @@ class Chip:
     lerp_rounds_scalar: bool = True  # a scalar weight is rounded to the arrays' type instead of float32
     fixpipe_shifts: bool = False  # int32 accumulators, before their scale
     fixpipe_scales_any_float: bool = False  # otherwise only int32 to float16 is scaled
+    usual_parts: tuple[tuple[int, str], ...] = field(default=(), repr=False)  # a SoC name for each core count
     units: tuple[Unit, ...] = field(default=(), repr=False)
     support: tuple[Support, ...] = field(default=(), repr=False)
 
@@ -76,6 +77,11 @@ class Chip:
     def __reduce__(self) -> tuple[Any, ...]:
         # String hashes differ between processes, so the cached one must not travel.
         return Chip, tuple(getattr(self, each.name) for each in fields(self))
+
+    @property
+    def soc_name(self) -> str:
+        """The family's usual part with the nearest core count, as a device reports it."""
+        return min(self.usual_parts, key=lambda part: abs(part[0] - self.cores))[1]
 
     def has(self, kind: str) -> bool:
         return any(unit.kind == kind for unit in self.units)

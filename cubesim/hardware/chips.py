@@ -38,6 +38,7 @@ ASCEND_910B = Chip(
     attention=attention.ON_910B,
     hf32_fraction_bits=11,
     fixpipe_shifts=True,
+    usual_parts=((24, "Ascend910B1"), (20, "Ascend910B3")),
     units=(
         Unit("fp16", 16, Fused(16), RECORDED, "a 910B3's GEMM, bit for bit, with subnormal operands kept"),
         Unit("bf16", 16, Fused(16), FITTED, "matches a device's ratio of bf16 to fp32 error", (TwoStep(16),)),
@@ -71,6 +72,10 @@ ASCEND_950 = Chip(
     vector_flushes_subnormals=True,
     lerp_rounds_scalar=False,
     fixpipe_scales_any_float=True,
+    usual_parts=(
+        (32, "Ascend950PR_9589"), (36, "Ascend950PR_9599"), (28, "Ascend950PR_9579"), (8, "Ascend950DT_950x"),
+        (4, "Ascend950PR_950z"),
+    ),
     units=(
         Unit("fp16", 16, Fused(16), ASSUMED, "29 of 30 printed outputs; one is unexplained", (TwoStep(16),)),
         Unit("bf16", 16, Fused(16), FITTED, "matches how often a device differed from a CPU", (TwoStep(16),)),
@@ -106,6 +111,7 @@ ASCEND_910 = Chip(
     conv=conv.ON_910B,
     attention=attention.ON_910B,
     vector=vector.ON_910,
+    usual_parts=((32, "Ascend910A"), (30, "Ascend910ProB")),
     support=(
         Support("fused_multiply_add", ASSUMED, "lerp's source multiplies and adds separately"),
         Support("lerp_rounds_scalar", SOURCE),
@@ -124,3 +130,11 @@ PART_CORES = {
 CORES_BY_950_SUFFIX = {"950x": 8, "950y": 8, "950z": 4, "957": 28, "958": 32, "959": 36, "95a": 36}
 # Product series and other names in common use.
 NICKNAMES = {"a2": "910b", "a3": "910_93", "910c": "910_93", "a5": "950"}
+# SoC names that stand for several parts, and the usual one of each.
+FAMILY_PARTS = {
+    "Ascend910": "Ascend910A",
+    "Ascend910B": "Ascend910B1",
+    "Ascend910_93": "Ascend910_9391",
+    "Ascend950DT": "Ascend950DT_9581",
+    **dict.fromkeys(("Ascend950", "Ascend950PR", "Ascend910_95"), "Ascend950PR_9589"),
+}

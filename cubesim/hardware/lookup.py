@@ -11,7 +11,7 @@ from cubesim.formats.catalog import Rounding
 from cubesim.hardware.accumulation import FMA, GPUS, MODELS, Accumulation, Window
 from cubesim.hardware.chip import FLOAT_KINDS, Chip, Unit
 from cubesim.hardware.chipfile import built_in, load_chip
-from cubesim.hardware.chips import ASCEND_950, CHIPS, CORES_BY_950_SUFFIX, NICKNAMES, PART_CORES
+from cubesim.hardware.chips import ASCEND_950, CHIPS, CORES_BY_950_SUFFIX, FAMILY_PARTS, NICKNAMES, PART_CORES
 from cubesim.hardware.evidence import Evidence
 from cubesim.hardware.parameters import CHOSEN, HF32_ROUNDINGS, get_hf32_rounding, override
 
@@ -57,12 +57,27 @@ def get_chip(
     return chip
 
 
+def soc_name(name: ChipLike = "910b") -> str:
+    """What a device reports: the part that `name` names, or else the chip's usual one."""
+    chip = get_chip(name)
+    word = _bare(name) if isinstance(name, str) else ""
+    if _950_PART_NAME.match(word) and word.startswith("950"):
+        series, suffix = word.split("_")
+        return f"Ascend{series.upper()}_{suffix.replace('a', 'A')}"
+    parts = {_bare(part): FAMILY_PARTS.get(part, part) for part in chip.soc_names}
+    return parts.get(NICKNAMES.get(word, word)) or chip.soc_name
+
+
+def _bare(name: Any) -> str:
+    return re.sub(r"^(ascend|atlas|dav)[ _-]?", "", str(name).strip().lower())
+
+
 def _named(name: Any) -> Chip:
     if type(name) is str and name in _BY_NAME:
         return _BY_NAME[name]
     if isinstance(name, os.PathLike):
         return load_chip(name)
-    word = re.sub(r"^(ascend|atlas|dav)[ _-]?", "", str(name).strip().lower())
+    word = _bare(name)
     if word in _BY_NAME:
         return _BY_NAME[word]
     if part := _950_PART_NAME.match(word):

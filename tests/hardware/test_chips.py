@@ -5,6 +5,7 @@ import pytest
 
 from cubesim import Aligned, CubeSimError, Evidence, Fused, Window, get_chip
 from cubesim.cli import main
+from cubesim.hardware.lookup import soc_name
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,17 @@ from cubesim.cli import main
 )
 def test_names(name, family, cores):
     assert (get_chip(name).name, get_chip(name).cores) == (family, cores)
+
+
+@pytest.mark.parametrize(
+    ("name", "reported"),
+    [
+        *(("910b", "Ascend910B1"), ("910b4", "Ascend910B4"), ("A3", "Ascend910_9391"), (3510, "Ascend950PR_9589")),
+        *(("950dt_95a1", "Ascend950DT_95A1"), (get_chip("Ascend910B4"), "Ascend910B3"), ("910", "Ascend910A")),
+    ],
+)
+def test_the_name_that_a_device_reports(name, reported):
+    assert soc_name(name) == reported and get_chip(reported) == get_chip(name)
 
 
 def test_adders_that_a_device_ruled_out_are_no_rivals():

@@ -3,41 +3,42 @@
 The order of summation depends on the shape alone, so totals have the same bits for any strides, thread count or CPU.
 """
 
-import itertools
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from cubesim.formats.arrays import bits_of, format_of
+from cubesim.formats.blocks import Chunk, chunks
 from cubesim.formats.catalog import Format
 from cubesim.formats.codec import decode, storage_type
 from cubesim.jit.compiler import Kernel
 from cubesim.jit.flow import Variable, loop, when
-from cubesim.jit.memory import Pointer, local_array
+from cubesim.jit.loops import address_of, call, clear_bytes, copy_bytes, numba_kernel, stack
+from cubesim.jit.memory import Pointer
+from cubesim.jit.records import pack
+from cubesim.jit.spin_pool import ARGUMENTS, Arguments
 from cubesim.jit.threads import for_each
 from cubesim.jit.values import BOOL, F64, I64, Value, constant, maximum, vector, where
 
 Terms: TypeAlias = dict[str, Value]
 Formula: TypeAlias = Callable[..., Terms]
-Block: TypeAlias = tuple[slice, ...]
 
 SCORE = "max_score"
-_BLOCK_ELEMENTS = 1 << 18
+_CHUNK_ELEMENTS = 1 << 18
 _LANES = 8  # on every CPU, since it fixes the order of summation
+_VECTOR_BYTES = 8 * _LANES
+_TAIL_BYTES = ARGUMENTS * _VECTOR_BYTES
+blocks = partial(chunks, limit=_CHUNK_ELEMENTS)
 
 
-def blocks(shape: tuple[int, ...], limit: int = _BLOCK_ELEMENTS) -> Iterator[Block]:
-    """Slices of the leading axes that cover `shape` in C order, each of at most `limit` elements."""
-    if math.prod(shape) <= limit:
-        yield ()
-        return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
-    step = limit // math.prod(shape[axis + 1 :])
-    for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], step)):
-        yield (*(slice(index, index + 1) for index in outer), slice(start, start + step))
+@dataclass(frozen=True)
+class _Reducer:
+    formula: int  # the address of its kernel
+    arrays: int
+    item_sizes: tuple[int, ...]
 
 
 class Totals(dict[str, Any]):
@@ -45,9 +46,9 @@ class Totals(dict[str, Any]):
 
     def __init__(self, pass_: "_Pass") -> None:
         self._pass = pass_
-        self._blocks = list(blocks(pass_.shape))
-        self._lanes = lanes = np.empty((len(self._blocks), len(pass_.counts), _LANES))
-        for_each(len(self._blocks), lambda index: pass_.run(self._blocks[index], lanes[index]))
+        self._chunks = list(chunks(pass_.shape, limit=_CHUNK_ELEMENTS)) or [()]
+        self._lanes = lanes = np.zeros((len(self._chunks), len(pass_.counts), _LANES))
+        for_each(len(self._chunks), lambda index: pass_.run(self._chunks[index], lanes[index]))
         sums = maxima = lanes[0].tolist()
         if len(lanes) > 1:
             with np.errstate(all="ignore"):
@@ -61,9 +62,9 @@ class Totals(dict[str, Any]):
         maxima = self._lanes[:, list(self._pass.counts).index(SCORE)].max(1)
         found = []
         for number in np.argsort(-maxima, kind="stable")[: min(count, np.count_nonzero(maxima))]:
-            block = self._blocks[number]
-            scores = self._pass.scores(block)
-            origin = [axis.start for axis in block] + [0] * (scores.ndim - len(block))
+            chunk = self._chunks[number]
+            scores = self._pass.scores(chunk)
+            origin = [axis.start for axis in chunk]
             for _ in range(count):
                 index = np.unravel_index(scores.argmax(), scores.shape)
                 if scores[index] > 0:
@@ -110,46 +111,54 @@ class _Pass:
         if mask is not None:
             arrays = [*arrays, np.broadcast_to(mask.view(np.uint8), self.shape)]
         formats = tuple([format_of(x, "an array") for x in arrays])
-        self._kernel, self.counts = _compile(formula, settings, formats, mask is not None, tuple(parameters))
+        self._reducer, self.counts = _compile(formula, settings, formats, mask is not None, tuple(parameters))
         self._arrays = [bits_of(x) for x in arrays]
         self._parameters = np.array(list(parameters.values()), np.float64)
 
-    def run(self, block: Block, lanes: np.ndarray, scores_address: int = 0) -> None:
-        parts = [np.ascontiguousarray(x[block]) for x in self._arrays]
-        self._kernel.run(parts[0].size, scores_address, *[x.ctypes.data for x in (lanes, self._parameters, *parts)])
+    def run(self, chunk: Chunk, lanes: np.ndarray, scores: np.ndarray | None = None) -> None:
+        parts = [np.ascontiguousarray(x[chunk]) for x in self._arrays]
+        _reduce.run(self._reducer, parts[0].size, scores, lanes, self._parameters, *parts)
 
-    def scores(self, block: Block) -> np.ndarray:
-        out = np.empty(self._arrays[0][block].shape)
-        self.run(block, np.empty((len(self.counts), _LANES)), out.ctypes.data)
+    def scores(self, chunk: Chunk) -> np.ndarray:
+        out = np.empty(self._arrays[0][chunk].shape)
+        self.run(chunk, np.zeros((len(self.counts), _LANES)), out)
         return out
+
+
+@numba_kernel
+def _reduce(reducer: _Reducer, size: int, scores: int, totals: int, parameters: int, arrays: Arguments) -> None:
+    """Add contiguous arrays into the totals: their whole vectors in place, then the rest from a padded copy."""
+    sources, tails = stack(ARGUMENTS, np.int64), address_of(stack(_TAIL_BYTES, np.uint8))
+    whole = size - size % _LANES
+    for array in range(reducer.arrays):
+        sources[array] = arrays[array]
+    call(reducer.formula, whole, scores, totals, parameters, sources)
+    clear_bytes(tails, _TAIL_BYTES)
+    for array in range(reducer.arrays):
+        sources[array], item_size = tails + array * _VECTOR_BYTES, reducer.item_sizes[array]
+        copy_bytes(sources[array], arrays[array] + whole * item_size, (size - whole) * item_size)
+    call(reducer.formula, size - whole, scores + 8 * whole if scores else 0, totals, parameters, sources)
 
 
 @cache
 def _compile(
     formula: Formula, settings: tuple[Hashable, ...], formats: tuple[Format, ...], masked: bool, names: tuple[str, ...]
-) -> tuple[Kernel, dict[str, bool]]:
-    """The kernel, and for each term whether it is a count."""
+) -> tuple[Any, dict[str, bool]]:
+    """The packed `_Reducer`, and for each term whether it is a count."""
     counts: dict[str, bool] = {}
 
-    def body(size: Value, scores: Value, totals: Value, numbers: Value, *addresses: Value) -> None:
+    def body(size: Value, scores: Value, totals: Value, numbers: Value, addresses: Value) -> None:
         parameters = {name: Pointer(numbers, F64)[index].splat(_LANES) for index, name in enumerate(names)}
         zero = constant(0, F64, _LANES)
         # A trial on zeros names the accumulators, and is dropped as dead code.
         trial = {"count": zero == 0} | formula(*settings, *[zero] * (len(formats) - masked), **parameters)
         counts.update({name: term.type == BOOL for name, term in trial.items()})
-        accumulators = {name: Variable(zero) for name in trial}
-
-        whole = size - size % _LANES
-        sources = [Pointer(address, storage_type(format)) for address, format in zip(addresses, formats, strict=True)]
-        tails = [_padded_copy(source + whole, size - whole) for source in sources]
+        stored = {name: Pointer(totals, F64) + index * _LANES for index, name in enumerate(trial)}
+        accumulators = {name: Variable(place.load(_LANES)) for name, place in stored.items()}
+        sources = [Pointer(Pointer(addresses, I64)[i], storage_type(format)) for i, format in enumerate(formats)]
         for start in loop(0, size, _LANES):
-            values = [
-                decode(
-                    Pointer(where(start < whole, (source + start).address, tail.address), source.type).load(_LANES),
-                    format,
-                ).to(F64)
-                for source, tail, format in zip(sources, tails, formats, strict=True)
-            ]
+            codes = [(source + start).load(_LANES) for source in sources]
+            values = [value.to(F64) for value in map(decode, codes, formats)]
             inside = valid = vector(range(_LANES), I64) < size - start
             if masked:
                 valid &= values.pop() != 0
@@ -164,15 +173,8 @@ def _compile(
             if SCORE in terms:
                 with when(scores != 0, likely=False):
                     (Pointer(scores, F64) + start).store(where(valid, maximum(terms[SCORE], 0), 0), inside)
-        for index, total in enumerate(accumulators.values()):
-            (Pointer(totals, F64) + index * _LANES).store(total.value)
+        for name, place in stored.items():
+            place.store(accumulators[name].value)
 
-    return Kernel(body, 4 + len(formats)), counts
-
-
-def _padded_copy(source: Pointer, count: Value) -> Pointer:
-    copy = local_array(source.type, _LANES)
-    copy.store(constant(0, source.type, _LANES))
-    for index in loop(0, count):
-        copy[index] = source[index]
-    return copy
+    item_sizes = tuple(format.dtype.itemsize for format in formats)
+    return pack(_Reducer(Kernel(body, 5).address, len(formats), item_sizes)), counts

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from cubesim import cast
-from cubesim.engine.scan import blocks
 from cubesim.report.display import Heading, Printable, Table, percent
 from cubesim.report.metrics import measure
 from tests.oracles import compare as oracle_compare
@@ -76,14 +75,6 @@ def test_exact_and_zero_references():
     zeros = np.zeros(3, ml_dtypes.bfloat16)
     assert (measure(zeros, zeros).relative_l2, measure(zeros, zeros).effective_bits) == (0, math.inf)
     assert measure(np.ones(3), zeros).relative_l2 == math.inf
-
-
-@pytest.mark.parametrize("shape", [(), (0, 4), (23,), (2, 3, 11), (9, 2), (2, 1, 4, 2)])
-def test_blocks_cover_an_array_in_order(shape):
-    x = np.arange(math.prod(shape)).reshape(shape)
-    parts = [x[block].reshape(-1) for block in blocks(shape, 5)]
-    assert max(part.size for part in parts) <= 5
-    assert np.concatenate(parts).tolist() == list(range(x.size))
 
 
 @dataclass(repr=False)

@@ -10,19 +10,19 @@ pytest.importorskip("matplotlib")
 
 
 @pytest.mark.parametrize(
-    ("shape", "place", "split", "cell"),
+    ("shape", "place", "image_rank", "cell"),
     [
-        ((40, 50), (33, 17), -1, (33, 17)),
-        ((1100, 700), (1099, 403), -1, (274, 201)),
-        ((600_000,), (300_000,), -1, (0, 146)),
+        ((40, 50), (33, 17), 0, (33, 17)),
+        ((1100, 700), (1099, 403), 0, (274, 201)),
+        ((600_000,), (300_000,), 0, (0, 146)),
         ((2, 20, 6, 7), (1, 3, 5, 2), 2, (23, 37)),
     ],
 )
-def test_one_bad_element_shows_in_its_place(shape, place, split, cell):
+def test_one_bad_element_shows_in_its_place(shape, place, image_rank, cell):
     golden = np.ones(shape)
     actual = golden.astype(np.float16)
     actual[place] = 3
-    heat, histogram = plot_errors(actual, golden, split=split).axes[:2]
+    heat, histogram = plot_errors(actual, golden, image_rank=image_rank).axes[:2]
     cells = heat.images[0].get_array()
     assert np.argwhere(cells == 2).tolist() == [list(cell)]
     bars = {bar.get_x(): bar.get_height() for bar in histogram.patches if bar.get_height()}

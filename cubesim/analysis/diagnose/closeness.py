@@ -18,10 +18,10 @@ from cubesim.formats.arrays import format_of
 _ELEMENT_MARGIN, _OWN_ELEMENT_MARGIN, _GROUP_MARGIN = 2.5, 4, 1.5
 # Errors as small as float32's vary more from one correct kernel to the next.
 _FLOAT32_NOISE, _FLOAT32_MARGIN = 2.0**-15, 3
-_DRIFT, _SIGMAS = 0.2, 5  # a bias is a mean above this share of the noise, plus so many standard errors
+_DRIFT, _SIGMAS = 0.1, 5  # a bias is a mean above this share of the noise, plus so many standard errors
 _SAMPLED, _SAMPLED_GROUPS, _FEWEST_FOR_QUANTILES = 1 << 15, 1 << 10, 10
 _MOST_OVER_NORM = 32
-_UNUSUAL_SHARE, _FEWEST_UNUSUAL = 0.005, 8
+_ERRING_MARGIN, _ERRING_SHARE, _FEWEST_ERRING = 4, 0.005, 8
 
 
 class Failure(NamedTuple):
@@ -66,7 +66,7 @@ class Closeness:
         self.errors, self.device, self._kinds = errors, device, groupings(device.shape)
         self._format = format_of(device, "the output")
         self.allow(allowance)
-        self._level = 0.0
+        self._level, self._erring = 0.0, 0
         self._largest = np.zeros(device.shape, np.uint16)  # the legal errors, as `size_bits`
         # For each grouping, what may be expected of [(size, upward, outward), *groups].
         self._legal_figures: dict[Grouping, np.ndarray] = {}
@@ -81,6 +81,7 @@ class Closeness:
         errors, samples = errors or self.errors, self._samples.setdefault(route, _Samples())
         found = drop_infinite(errors.of(result, Allowance()))
         np.maximum(self._largest, size_bits(found), out=self._largest)
+        self._erring = max(self._erring, int(np.count_nonzero(size_bits(found))))
         samples.sizes = np.append(samples.sizes, abs(values_at(found, self._points)))
         samples.units = np.append(samples.units, np.nan_to_num(errors.units_at(self._points), nan=1, posinf=1))
         last_place = 1.0 if self._format.is_integer else samples.units * 2.0**-self._format.fraction_bits
@@ -91,12 +92,12 @@ class Closeness:
                 known[kind] = np.maximum(expected, known.get(kind, 0))
 
     def failure(self) -> Failure | None:
-        worst, beyond, unusual = 0.0, 0, 0
+        worst, beyond = 0.0, 0
         for chunk in chunks_of_tiles(self.device.shape):
-            ratios, is_unusual = self._element_ratios(chunk)
-            worst = max(worst, float(ratios.max()))
-            beyond, unusual = beyond + np.count_nonzero(ratios > 1), unusual + np.count_nonzero(is_unusual)
-        found = [("element", False, worst), ("output", False, unusual / self._most_unusual)]
+            ratios = self._element_ratios(chunk)
+            worst, beyond = max(worst, float(ratios.max())), beyond + int(np.count_nonzero(ratios > 1))
+        erring = np.count_nonzero(size_bits(self.device_errors))
+        found = [("element", False, worst), ("output", False, erring / self._most_erring)]
         for kind, figures in zip(self._kinds, self._figures(self.device_errors, self.errors, self._kinds), strict=True):
             size, *biases = self._group_ratios(kind, figures).max((1, 2, 3)).tolist()
             found.append((kind.name, max(biases) > size, max(size, *biases)))
@@ -106,17 +107,17 @@ class Closeness:
     def wrong(self) -> np.ndarray:
         """The elements beyond their limits, then all that differ in the smallest groups that fail without those."""
         shape = self.device.shape
-        wrong, unusual = np.empty(shape, bool), np.empty(shape, bool)
+        wrong = np.empty(shape, bool)
         for chunk in chunks_of_tiles(shape):
-            ratios, unusual[chunk] = self._element_ratios(chunk)
-            wrong[chunk] = ratios > 1
-        if np.count_nonzero(unusual) - np.count_nonzero(wrong) > self._most_unusual:
-            wrong = unusual
+            wrong[chunk] = self._element_ratios(chunk) > 1
         changed = differing(self.device, self.errors.simulated)
         for kind in self._kinds:
             (figures,) = self._figures(self.device_errors, self.errors, [kind], wrong)
             wrong |= changed & kind.spread(self._group_ratios(kind, figures).max(0) > 1, shape)
-        return wrong if wrong.any() else unusual if unusual.any() else changed
+        erring = changed & (size_bits(self.device_errors) != 0)
+        if not wrong.any() or np.count_nonzero(erring & ~wrong) > self._most_erring:
+            wrong |= erring
+        return wrong if wrong.any() else changed
 
     def noise_at(self, points: np.ndarray) -> np.ndarray:
         """About three standard deviations of a correct result before its last rounding, at flat indices."""
@@ -133,25 +134,20 @@ class Closeness:
         return _FLOAT32_MARGIN if self._level < _FLOAT32_NOISE and self._allowance.relative else 1
 
     @property
-    def _most_unusual(self) -> float:
-        return max(_FEWEST_UNUSUAL, _UNUSUAL_SHARE * self.device.size)
-
-    @property
-    def _usual_limit(self) -> float:
-        return self._margin * _ELEMENT_MARGIN * self._level
+    def _most_erring(self) -> float:
+        """How many elements may be other than a rounding of the exact value, which measures the faintest noise."""
+        return _ERRING_MARGIN * self._erring + max(_FEWEST_ERRING, _ERRING_SHARE * self.device.size)
 
     @property
     def _element_limit(self) -> float:
         """A few elements may be the wrong neighbour of the exact value, even if the simulation's never are."""
-        if self._format.is_integer or not self._allowance.relative:
-            return self._usual_limit
-        return max(self._usual_limit, 2.0 ** -(self._format.fraction_bits + 1))
+        strict = self._format.is_integer or not self._allowance.relative
+        neighbour = 0 if strict else 2.0 ** -(self._format.fraction_bits + 1)
+        return max(self._margin * _ELEMENT_MARGIN * self._level, neighbour)
 
-    def _element_ratios(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
-        """Each error over its limit, and whether it is beyond the usual."""
+    def _element_ratios(self, chunk: Chunk) -> np.ndarray:
         own = self._margin * _OWN_ELEMENT_MARGIN * in_float32(self._largest[chunk])
-        sizes = abs(in_float32(self.device_errors[chunk]))
-        return _ratios(sizes, np.maximum(own, self._element_limit)), sizes > np.maximum(own, self._usual_limit)
+        return _ratios(abs(in_float32(self.device_errors[chunk])), np.maximum(own, self._element_limit))
 
     def _figures(
         self, found: np.ndarray, errors: Errors, kinds: list[Grouping], left_out: np.ndarray | None = None
@@ -182,7 +178,7 @@ class Closeness:
         # A noisy route excuses no bias in a result that has less noise.
         noise = np.clip(figures[1], simulated[0], legal[0])
         bias = np.maximum(simulated[1:], legal[1:] * _ratios(noise, legal[0]))
-        chance = noise * (_DRIFT + _SIGMAS / np.sqrt(count))
+        chance = _DRIFT * np.minimum(figures[1], noise) + _SIGMAS * noise / np.sqrt(count)
         limits[1:] = self._margin * (_GROUP_MARGIN * bias + chance) + 2 * self._element_limit / count
         return _ratios(figures[1:], limits)
 

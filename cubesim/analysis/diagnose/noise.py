@@ -24,6 +24,7 @@ from cubesim.report.metrics import is_finite, same, ulp
 _FEWEST_IN_LINE = 8  # a shorter row or column has no typical size of its own
 _RMS_OVER_GEOMETRIC_MEAN = 1.9  # of a normal distribution
 _BINADES_TO_MEAN = 2  # from the mean of the lower exponents: more than a normal distribution has
+_MOST_COLUMN_BINADES = 8  # above the matrix: where values span the whole range, the product would mean nothing
 _SMALLEST_NORMAL = 2.0**FLOAT32.min_exponent
 _NOTHING = np.zeros(())
 _INFINITE_BITS, _SIZE_BITS = 0x7F80, 0x7FFF  # of bfloat16
@@ -56,7 +57,8 @@ class Errors(NamedTuple):
         first = self._mean_exponents((np.array(math.inf),) * 3)
         lower = self._mean_exponents(first)
         rows, columns, matrix = (np.minimum(a, b + _BINADES_TO_MEAN) for a, b in zip(first, lower, strict=True))
-        return self._replace(rows=_RMS_OVER_GEOMETRIC_MEAN * np.exp2(rows), columns=np.exp2(columns - matrix))
+        columns = np.minimum(columns - matrix, _MOST_COLUMN_BINADES)
+        return self._replace(rows=_RMS_OVER_GEOMETRIC_MEAN * np.exp2(rows, dtype=float), columns=np.exp2(columns))
 
     def _mean_exponents(self, ceilings: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         """For each row, column and matrix, of the elements up to its ceiling. Zeros do not count."""
@@ -66,7 +68,7 @@ class Errors(NamedTuple):
         for chunk in chunks_of_tiles(shape):
             exponents = np.log2(abs(self.reference[chunk])).astype(np.float32, copy=False)
             finite = np.isfinite(exponents)
-            exponents[~finite] = 0
+            exponents = np.where(finite, np.clip(exponents, FLOAT32.min_exponent, FLOAT32.max_exponent), 0)
             for total, ceiling, axes in zip(sums, ceilings, (2, 1, (1, 2)), strict=True):
                 counted = (finite & (exponents <= part(ceiling, chunk) + 1)).astype(np.float32)
                 part(total[0], chunk)[...] += (exponents * counted).sum(axes, keepdims=True)

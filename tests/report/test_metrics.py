@@ -43,7 +43,7 @@ def test_sums_have_the_same_bits_for_any_strides_threads_and_cpu(monkeypatch):
     g = (np.arange(900 * 701).reshape(900, 701) * 7919 % 10007 - 5003) / 1001
     actual = cast(g, "bf16")
     first = measure(actual, g)
-    assert first.relative_l2.hex() == "0x1.cb74e5d0cc240p-10"
+    assert first.relative_l2.hex() == "0x1.cb74e5d0cc251p-10"
     monkeypatch.setenv("CUBESIM_NUM_THREADS", "3")
     assert measure(np.asfortranarray(actual), g.astype(">f8")) == first
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import cubesim
 from benchmarks.harness import Row, race
-from cubesim.ops.attention.backward import attention_backward
+
 
 PEER = "torch float64 attention"
 
@@ -46,7 +46,7 @@ def _backward() -> Row:
     saved = cubesim.attention(*qkv, statistics="max_sum", **options)._asdict()
     wide = [x.double().requires_grad_() for x in qkv]
     output = functional.scaled_dot_product_attention(*wide, is_causal=True)
-    ours = partial(attention_backward, grad_output, *qkv, **saved, **options)
+    ours = partial(cubesim.attention_backward, grad_output, *qkv, **saved, **options)
     theirs = partial(torch.autograd.grad, output, wide, grad_output.double(), retain_graph=True)
     return race("`attention_backward` bf16, causal, 4 heads, 1024x1024x128", ours, PEER, theirs, None)
 

@@ -15,9 +15,10 @@ from cubesim.engine.block_sum import Summing, sum_block, summing
 from cubesim.engine.sums import RUN
 from cubesim.engine.vector_math import VectorUnit, store
 from cubesim.formats.blocks import ceil_div, round_up
-from cubesim.formats.catalog import FLOAT32
-from cubesim.formats.codec import storage_type
-from cubesim.formats.rounding import Conversion
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Rounding
+from cubesim.formats.codec import encode, storage_type
+from cubesim.formats.convert import convert_value
+from cubesim.formats.rounding import Conversion, round_in_range
 from cubesim.hardware.stock.attention import BlockSum
 from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.flow import Variable, loop
@@ -179,10 +180,21 @@ def _weigh(unit: VectorUnit, rounding: Conversion, by_amla: bool) -> Body:
         for i in loop(0, round_up(length, RUN), lanes):
             weight = unit.exp(unit.sub((values + i).load(lanes), peak))
             (values + i).store(weight)
-            code = store(weight if factor is None else weight * factor, (rounding,), format)
+            code = _weight_code(weight, rounding) if factor is None else store(weight * factor, (rounding,), format)
             (Pointer(weights, storage_type(format)) + i).store(code)
 
     return body
+
+
+def _weight_code(weight: Value, conversion: Conversion) -> Value:
+    """`store` for a value from 0 to 1, in fewer steps. NaN may give any code, since it makes its row's total NaN."""
+    format = conversion.format
+    if format == BFLOAT16:
+        return (round_in_range(weight, format.fraction_bits, conversion.rounding).bits >> 16).to(storage_type(format))
+    if format == FLOAT16 and conversion.rounding is Rounding.AWAY:
+        # The lowest bit lifts each tie, and nothing else, past the midpoint, so the CPU's own cast will do.
+        return encode(convert_value((weight.bits | 1).view(F32), (Conversion(format),)), format)
+    return store(weight, (conversion,), format)
 
 
 @kernel

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cubesim import CubeSimError, attention, get_chip, vector
+from cubesim import CubeSimError, attention, cast, get_chip, vector
 from cubesim.ops.attention import online_softmax
 from tests.ops.attention.data import lists, normal, paged
 from tests.oracles import attention as model
@@ -97,6 +97,19 @@ def test_the_high_performance_mode_is_wholly_float16(rng, keys):
     kernel = model.INFER_TND.but(working="float16", total=model.sum_by_wide_lanes)
     result = attention(q, k, v, scale=0.3, **options)
     assert_row_follows(kernel, result, (0, 0), q[0, 0], k[:, 0], v[:, 0], [False] * keys, 0.3)
+
+
+@pytest.mark.parametrize("format", ["float16", "bfloat16"])
+def test_weights_round_ties_away(format):
+    scores = -np.linspace(0, 17, 1 << 21, dtype=np.float32)
+    weights = vector.exp(scores)
+    ties = cast(weights, format, rounding="away") != cast(weights, format)
+    assert ties.sum() > 5
+    # Each query weighs a value of 0 by 1, and a value of 1 by a tie.
+    bias, v = np.stack([0 * scores[ties], scores[ties]], -1), np.array([[[[0], [1]]]], DTYPES[format])
+    result = attention(np.zeros((1, 1, len(bias), 1), v.dtype), v, v, bias=bias)
+    rounded = oracle.rounded(oracle.values(weights[ties]), format, "away").astype(np.float32)
+    oracle.assert_same(result[0, 0, :, 0], oracle.rounded(oracle.values(rounded / (1 + weights[ties])), format, "away"))
 
 
 def test_a_tile_of_queries_visits_only_the_keys_that_it_sees():

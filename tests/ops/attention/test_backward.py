@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cubesim import CubeSimError, attention
-from cubesim.ops.attention.backward import attention_backward
+from cubesim import CubeSimError, attention, attention_backward
 from tests.ops.attention.data import lists, normal
 from tests.oracles import attention as model
 from tests.oracles import exact as oracle

@@ -34,7 +34,7 @@ class Builder(Arithmetic, Memory, type(interpreter.interpreter_builder)):  # typ
         super().__init__()
         self.chip, self.bounds = chip, []
         self.leaves_garbage = self.has_garbage = self.makes_pointers = False
-        self.options: Any = replace(self.options, sanitize_overflow=False, arch=soc_name(chip))
+        self.options: Any = replace(self.options, sanitize_overflow=False, arch=chip.soc_name)
 
     def get_string_attr(self, value: Any) -> Any:
         return value
@@ -45,11 +45,6 @@ class Builder(Arithmetic, Memory, type(interpreter.interpreter_builder)):  # typ
 for _name in dir(Builder):
     if _name.startswith("create_") and not any(word in _name for word in _MEMORY_METHODS):
         setattr(Builder, _name, following_garbage(_name.removeprefix("create_"), getattr(Builder, _name)))
-
-
-def soc_name(chip: Chip) -> str:
-    """That of the family's first part."""
-    return chip.soc_names[min(1, len(chip.soc_names) - 1)]
 
 
 class Runtime:

@@ -22,7 +22,7 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.triton.garbage import garbage_error, garbage_of
 from cubesim.triton.handles import values_of
 from cubesim.triton.reductions import NotScalarError
-from cubesim.triton.runtime import KERNEL_TYPES, RUNNING, Runtime, soc_name
+from cubesim.triton.runtime import KERNEL_TYPES, RUNNING, Runtime
 
 
 @dataclass(eq=False)
@@ -159,7 +159,7 @@ class _Driver:
         return {"num_aicore": cores, "num_vectorcore": 2 * cores}
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("npu", soc_name(_current().chip), 0)
+        return GPUTarget("npu", _current().chip.soc_name, 0)
 
     def get_current_device(self) -> int:
         return 0

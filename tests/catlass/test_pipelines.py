@@ -421,7 +421,7 @@ def test_the_generators_scales_and_the_native_backend(monkeypatch):
     x = np.zeros((1, 65), np.float32)
     x[0, [0, 1, 2, 32, 64]] = 511, 19, -1e-9, 1e-13, 0.75
     quantised = generator_quantize(x, E4M3)
-    assert quantised.block_scales().tolist() == [[127, 127, 118, 127]]
+    assert quantised.scales.view(np.uint8).tolist() == [[[127, 127], [118, 127]]]
     oracle.assert_same(quantised.elements[0, [0, 1, 2, 32, 64]], [448.0, 18, 0, 0, 384])
     oracle.assert_same(generator_quantize(x, E4M3, native=True).elements[0, :3], [448, 20, -0.0])
     monkeypatch.setattr(catlass.host, "normal", lambda rng, format, *shape, **_: np.full(shape, 304, FLOAT32.dtype))

@@ -7,7 +7,7 @@ from typing import Any
 from cubesim.engine.integers import products_per_word
 from cubesim.formats.catalog import FLOAT32, FLOAT64, INT32, Format, Rounding, get_format, with_fraction_bits
 from cubesim.formats.rounding import Conversion
-from cubesim.hardware.accumulation import Accumulation, Aligned, Fused, Window
+from cubesim.hardware.accumulation import Accumulation, Aligned, Exact, Fused, Window
 from cubesim.jit.target import target
 from cubesim.jit.values import F32, F64, I32, Type
 
@@ -37,7 +37,7 @@ class Arithmetic:
     @property
     def group(self) -> int | None:
         """Products per step, or None if all of K is one step."""
-        return None if self.model is None or self.model.name == "exact" else self.model.group
+        return None if self.model is None or isinstance(self.model, Exact) else self.model.group
 
     @property
     def is_exact(self) -> bool:

@@ -35,7 +35,6 @@ class Blocks(NamedTuple):
     columns: int
     k: int
     panel_rows: int
-    fetched_columns: int  # at once
 
 
 def _even_split(length: int, parts: int, multiple: int) -> int:
@@ -56,7 +55,7 @@ def choose_blocks(arithmetic: Arithmetic, sizes: Sizes, threads: int) -> Blocks:
         """With enough blocks down for the tasks to go round the threads evenly, or nearly."""
         down = min(round_up(batches * across * least_down, threads) // (batches * across), ceil_div(rows, PANEL_ROWS))
         height, length = _even_split(rows, down, PANEL_ROWS), _even_split(columns, across, width)
-        return Blocks(down, across, height, length, k_block, panel_rows, length)
+        return Blocks(down, across, height, length, k_block, panel_rows)
 
     def duration(blocks: Blocks) -> float:
         """When the last thread finishes: its share of the work, and of what uneven blocks leave over."""
@@ -81,4 +80,4 @@ def choose_streaming_blocks(decoding: Decoding, sizes: Sizes, k_stride: int, thr
         across = max(across, ceil_div(columns * k_block * decoding.format.dtype.itemsize, _B_BLOCK_BYTES))
     across = min(round_up(batches * across, threads) // batches, ceil_div(columns, width))
     length = _even_split(columns, across, width)
-    return Blocks(1, across, passes * panel_rows, length, k_block, panel_rows, FETCH_MULTIPLE)
+    return Blocks(1, across, passes * panel_rows, length, k_block, panel_rows)

@@ -43,7 +43,7 @@ def run_lanes() -> int:
 
 
 @kernel
-def run_copier(item_size: int, step: int, bounded: bool) -> Body:
+def run_copier(item_size: int, step: int, coordinate_type: Type | None) -> Body:
     """For columns that lie `step` elements apart. It reads and writes whole vectors, so up to one past the run."""
     lanes = run_lanes()
 
@@ -51,7 +51,9 @@ def run_copier(item_size: int, step: int, bounded: bool) -> Body:
         copy = _Copy(patch, item_size)
         first = copy.column_offsets[0]
         for column in loop(0, patch.columns, lanes):
-            coordinates = (copy.column_coordinates + column).load(lanes) if bounded else None
+            coordinates = (
+                (copy.column_coordinates + column).load(lanes).to(coordinate_type) if coordinate_type else None
+            )
             for row in loop(0, patch.rows):
                 source = copy.source(first + copy.row_offsets[row]) + column * step
                 values = source.load(lanes * step).shuffle(range(0, lanes * step, step)) if step else source[0]

@@ -73,7 +73,10 @@ def source(view: View) -> Source:
     copier = element_copier = copiers.element_copier(size, bounded)
     unit = 1
     if layout is Layout.RUNS:
-        copier, unit = copiers.run_copier(size, view.columns[-1].stride // size, bounded), copiers.run_lanes()
+        copier, unit = (
+            copiers.run_copier(size, view.columns[-1].stride // size, view.bounds and view.bounds.type),
+            copiers.run_lanes(),
+        )
     elif layout is Layout.MATRICES:
         copier = copiers.matrix_copier(size, view.columns[-1].extent, view.columns[-2].extent)
         unit = preferred_multiple(view)

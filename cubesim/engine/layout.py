@@ -1,7 +1,6 @@
 """Lay a product out for the nest: choose its kernels, and divide the scratch memory."""
 
 import math
-from dataclasses import astuple
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -27,6 +26,7 @@ from cubesim.jit.values import F32
 _SLAB_ROWS = 8 * PANEL_ROWS
 _MOST_STREAMING_ROWS = 2 * PANEL_ROWS
 _FEWEST_STREAMED = 1 << 13  # elements of B; less is not worth compiling a kernel for
+_FEWEST_FOR_SHORT_PANELS = 1 << 17  # the same for a kernel of fewer rows
 _SHORTEST_K_MAJOR = 16
 
 
@@ -77,14 +77,14 @@ def lay_out(problem: Problem, threads: int) -> tuple[Job, int]:
         slab_rows=blocks.panel_rows if blocks.k > 4096 or streams else _SLAB_ROWS,
         panel_rows=blocks.panel_rows,
     )
-    left, right = _a_operand(a, arithmetic, blocks), _b_operand(b, decoding, blocks)
+    left, right = _a_operand(a, arithmetic, blocks), _b_operand(b, decoding, blocks, streams)
     output = Output(
         start=c and source(c),
         destination=destination(out, storing),
         range_check=accumulator_check(arithmetic).address if arithmetic.model else 0,
         direct_stride=out.rows[0].stride if _holds_accumulators(out, storing) else 0,
     )
-    kernels = _kernels(arithmetic, blocks.panel_rows, sizes.columns, decoding if streams else None)
+    kernels = _kernels(arithmetic, blocks.panel_rows, sizes, decoding if streams else None)
 
     accumulator_row = ACCUMULATOR_STRIDE * arithmetic.accumulator.size
     packed_columns = FETCH_MULTIPLE if streams else blocks.columns
@@ -101,7 +101,7 @@ def lay_out(problem: Problem, threads: int) -> tuple[Job, int]:
         kept=blocks.rows * accumulator_row if blocks.k < sizes.k else 0,
         storage=((arithmetic.group or blocks.k) + 1) * target().vector_bytes,
     )
-    *offsets, total = accumulate((round_up(size, CACHE_LINE) for size in astuple(parts)), initial=0)
+    *offsets, total = accumulate((round_up(size, CACHE_LINE) for size in vars(parts).values()), initial=0)
     return Job(grid, left, right, output, kernels, Scratch(*offsets)), total
 
 
@@ -127,21 +127,24 @@ def _a_operand(a: Factor, arithmetic: Arithmetic, blocks: Blocks) -> Operand:
     )
 
 
-def _b_operand(b: Factor, decoding: Decoding, blocks: Blocks) -> Operand:
+def _b_operand(b: Factor, decoding: Decoding, blocks: Blocks, streams: bool) -> Operand:
     arithmetic, size = decoding.arithmetic, b.view.item_size
+    columns = FETCH_MULTIPLE if streams else blocks.columns
+    width, one_vector = arithmetic.panel_columns, target().vector_bytes // 4
+    if size_of(b.view.columns) <= one_vector and size_of(b.view.batch) > 1 and not streams:
+        width = one_vector
     row_bytes = arithmetic.panel_columns * arithmetic.element.size
     return Operand(
         codes=source(b.view.transposed() if decoding.k_major else b.view),
         scales=b.scales and source(b.scales),
-        packer=b_packer(decoding).address,
+        packer=b_packer(decoding, width).address,
         k_major=decoding.k_major,
         k_multiple=CACHE_LINE // size,
-        code_stride=round_up(blocks.k if decoding.k_major else blocks.fetched_columns, FETCH_MULTIPLE) * size
-        + 2 * CACHE_LINE,
+        code_stride=round_up(blocks.k if decoding.k_major else columns, FETCH_MULTIPLE) * size + 2 * CACHE_LINE,
         scale_stride=SCALE_STRIDE,
         packed_stride=arithmetic.packed_length(round_up(blocks.k, 4)) * row_bytes,
         packed_part=arithmetic.packed_length(ROWS_AT_ONCE) * row_bytes,
-        column_multiple=arithmetic.panel_columns,
+        column_multiple=width,
     )
 
 
@@ -151,21 +154,26 @@ def _holds_accumulators(out: View, storing: Storing) -> bool:
     return unchanged and len(out.rows) == 1 and ascending and len(out.columns) <= 2
 
 
-def _kernels(arithmetic: Arithmetic, rows: int, columns: int, streamed: Decoding | None) -> Kernels:
+def _kernels(arithmetic: Arithmetic, rows: int, sizes: Sizes, streamed: Decoding | None) -> Kernels:
     width, lanes = arithmetic.panel_columns, arithmetic.lanes
-    last_vectors = ceil_div(columns % width or width, lanes)
-    shapes = [(rows, last_vectors if columns < width else width // lanes), (rows, last_vectors)]
+    vectors, last_vectors = ceil_div(min(sizes.columns, width), lanes), ceil_div(sizes.columns % width or width, lanes)
+    last_rows = rows
+    if sizes.batches * sizes.columns * sizes.k >= _FEWEST_FOR_SHORT_PANELS and not streamed:
+        last_rows = min(round_up(sizes.rows % rows or rows, 2), rows)
+    shapes = [(rows, vectors), (rows, last_vectors), (last_rows, vectors)]
     if isinstance(arithmetic.model, Window):  # it needs several registers for each accumulator
-        shapes = [(min(rows, 3), width // lanes // (2 if width > 2 * lanes else 1))] * 2
-    quick, ragged = (micro_kernel(arithmetic, Grade.QUICK, *shape).address for shape in shapes)
+        shapes = [(min(rows, 3), width // lanes // (2 if width > 2 * lanes else 1))] * 3
+    quick, ragged, short = (micro_kernel(arithmetic, Grade.QUICK, *shape).address for shape in shapes)
     return Kernels(
         quick=quick,
         ragged=ragged,
+        short=short,
         general=micro_kernel(arithmetic, Grade.GENERAL, rows, 1).address if arithmetic.model else 0,
         exact=micro_kernel(arithmetic, Grade.EXACT, 1, 1).address if arithmetic.accumulator == F32 else 0,
         streaming=streaming_kernel(streamed, rows).address if streamed else 0,
         worth=worth_of_quick_kernel(arithmetic),
         monotonic=is_monotonic(arithmetic),
+        panel_rows=rows,
         panel_columns=width,
         vector_columns=target().vector_bytes // 4,
         element_size=arithmetic.element.size,

@@ -99,8 +99,9 @@ def _pack_integer_block(values: Value, scale: Value, to: Pointer) -> None:
 
 
 @kernel
-def b_packer(decoding: Decoding) -> Body:
-    arithmetic, width = decoding.arithmetic, decoding.arithmetic.panel_columns
+def b_packer(decoding: Decoding, width: int) -> Body:
+    """`width` is a panel's, or less for a matrix that is narrower than one."""
+    arithmetic = decoding.arithmetic
 
     def pack(codes: Rows, scales: Value, k: Value, columns: Value, panels: Rows) -> Value:
         packer = _Packer(decoding, width)
@@ -111,11 +112,14 @@ def b_packer(decoding: Decoding) -> Body:
             for first in loop(0, k, run):
                 reader.prepare(first)
                 scale = decoding.scale(scale_codes(scales, first, column, width)) if decoding.scaled else None
-                to, nonzero = Variable(arithmetic.packed_length(first) * width), Variable(constant(0, I32, width))
+                to, nonzero = (
+                    Variable(arithmetic.packed_length(first) * arithmetic.panel_columns),
+                    Variable(constant(0, I32, width)),
+                )
                 for index in loop(0, ceil_div(minimum(k - first, run), reader.k_per_read)):
                     for row in reader.read(first, index):
                         (panel + to.value).store(packer.element(row, scale))
-                        to.value += width
+                        to.value += arithmetic.panel_columns
                         if arithmetic.sums_blocks_as_integers:
                             nonzero.value |= row ^ b_words(constant(0, I32, width))[0]
                 if scale is not None and arithmetic.sums_blocks_as_integers:

@@ -57,11 +57,13 @@ class Kernels:
 
     quick: int
     ragged: int  # the quick kernel for a narrower last panel
+    short: int  # and for a last panel of A with fewer rows
     general: int
     exact: int
     streaming: int
     worth: int
     monotonic: int
+    panel_rows: int
     panel_columns: int
     vector_columns: int
     element_size: int
@@ -74,9 +76,12 @@ def start_rounding(kernels: Kernels, extreme: int) -> None:
 
 
 def run_panel(kernels: Kernels, panel: Panel, extreme: int) -> None:
-    kernel = kernels.ragged if panel.columns < kernels.panel_columns else kernels.quick
     if extreme:
         kernel = kernels.general
+    elif panel.columns < kernels.panel_columns:
+        kernel = kernels.ragged
+    else:
+        kernel = kernels.short if panel.rows < kernels.panel_rows else kernels.quick
     gave_negative_zero = call(kernel, panel)
     if kernels.worth == Quick.FINAL:
         return

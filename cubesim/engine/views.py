@@ -16,7 +16,7 @@ import numpy as np
 
 from cubesim.errors import invalid
 from cubesim.formats.catalog import Format, get_format
-from cubesim.jit.values import Value
+from cubesim.jit.values import I32, I64, Type, Value, as_value
 
 
 class Strided(NamedTuple):
@@ -88,8 +88,15 @@ class Bounds:
     def contain(self, vector_coordinates: Value, coordinates: Value) -> Value:
         """In generated code, whether the sums of these coordinates are within bounds."""
         shifted = coordinates + self.origin
-        outside = ~(vector_coordinates + shifted) | (vector_coordinates + (shifted - self.limits))
-        return (outside & self.guards) == 0
+        low, high, guards = (
+            as_value(x, I64).to(vector_coordinates.type) for x in (shifted, shifted - self.limits, self.guards)
+        )
+        return ((~(vector_coordinates + low) | (vector_coordinates + high)) & guards) == 0
+
+    @property
+    def type(self) -> Type:
+        """An integer type that holds the coordinates."""
+        return I32 if self.guards < 2**31 else I64
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,8 @@ def _to_numpy(x: Any, name: str) -> np.ndarray:
 
 def _tensor_to_numpy(x: Any, name: str) -> np.ndarray:
     torch = sys.modules["torch"]
+    if not x.is_cpu and x.device.type == "npu":
+        x = x.detach().cpu()
     if not x.is_cpu or x.layout is not torch.strided or x.is_nested:
         raise invalid(f"{name} must be a dense CPU tensor, got a {x.layout} tensor on {x.device}")
     bits, dtype = _numpy_dtypes(x.dtype, name)

@@ -28,6 +28,7 @@ def by_address(kind: Any) -> bool:
     return dataclasses.is_dataclass(kind)
 
 
+@cache
 def item_kind(kind: Any) -> Any:
     """The X of `tuple[X, ...]`, or else None."""
     return get_args(kind)[0] if get_origin(kind) is tuple else None
@@ -57,25 +58,28 @@ def pack(record: Any) -> np.ndarray:
     def add(kind: Any, value: Any) -> None:
         if value is None:
             words.extend([0] * size_in_words(kind))
-        elif kind is int:
-            words.append(value)
-        elif kind is float:
-            words.extend(struct.unpack("q", struct.pack("d", value)))
-        elif item := item_kind(kind):
-            sequences.append((len(words), item, value))
-            words.append(0)
-        else:
-            for name, field in fields(kind).items():
+            return
+        for name, field in fields(kind).items():
+            if field is int:
+                words.append(getattr(value, name))
+            elif field is float:
+                words.extend(struct.unpack("q", struct.pack("d", getattr(value, name))))
+            elif item := item_kind(field):
+                sequences.append((len(words), item, getattr(value, name)))
+                words.append(0)
+            else:
                 add(field, getattr(value, name))
 
     add(type(record), record)
     for place, item, values in sequences:
         words[place] = 8 * len(words)
-        for value in values:
-            add(item, value)
+        if item is int:
+            words.extend(values)
+        else:
+            for value in values:
+                add(item, value)
     packed = np.array(words, np.int64)
-    for place, _, _ in sequences:
-        packed[place] += packed.ctypes.data
+    packed[[place for place, _, _ in sequences]] += packed.ctypes.data
     return packed
 
 

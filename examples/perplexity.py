@@ -1,4 +1,4 @@
-"""A pretrained language model's perplexity on the Ascend 950 in fp16, MXFP8 and MXFP4.
+"""A pretrained language model's perplexity in fp16, and with its linear layers quantised in MX or integer formats.
 
 Needs transformers, and downloads the model (350 MB) from Hugging Face.
 """
@@ -23,6 +23,10 @@ RUNS = {
     "MXFP4": {"mx": "mxfp4", "mx_skip": "lm_head"},
     "MXFP8, lm_head too": {"mx": "mxfp8"},
     "MXFP4, lm_head too": {"mx": "mxfp4"},
+    "W8A8": {"quant": "w8a8", "quant_skip": "lm_head"},
+    "W8A8 but mlp.c_proj": {"quant": "w8a8", "quant_skip": ["lm_head", "*.mlp.c_proj"]},
+    "W8A16": {"quant": "w8a16", "quant_skip": "lm_head"},
+    "W4A16": {"quant": "w4a16", "quant_skip": "lm_head"},
 }
 
 
@@ -59,11 +63,11 @@ def main() -> None:
     )
     model.half()
     for name, options in RUNS.items():
-        with cubesim.torch.simulate("950", trace=False, **options):
+        with cubesim.torch.simulate(trace=False, **options):
             perplexity, likeliest = predict(model, tokens)
         print(f"{name:24}{perplexity:12,.2f}{(likeliest == expected).double().mean():17.1%}")
 
-    with cubesim.torch.simulate("950", mx="mxfp8") as trace:
+    with cubesim.torch.simulate(quant="w8a8") as trace:
         model(tokens[None, :WINDOW], use_cache=False)
     print(f"\n{trace.report(top=5)}")
 

@@ -31,7 +31,7 @@ TO_WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put ten
 REFUSED = ["binary_cross_entropy"]
 
 # Torch mode borrows a key that has no kernels in torch, since the CPU's and the device's are taken.
-_BORROWED = DispatchKey.AutocastIPU
+_BORROWED = DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _BORROWED_SET, _CPU_SET = DispatchKeySet(_BORROWED), DispatchKeySet(DispatchKey.AutocastCPU)
 
 Policy = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], torch.dtype | None]

@@ -36,7 +36,7 @@ def distances(result: Any, local: Any, accumulated: Any, format: Format | None =
 
 
 def _terms(format: Format, x: Value, local: Value, accumulated: Value) -> Terms:
-    terms = {}
+    terms: Terms = {}
     for name, reference in (("local", local), ("accumulated", accumulated)):
         finite = is_finite(x) & is_finite(reference)
         error, value = where(finite, x - reference, 0), where(finite, reference, 0)

@@ -15,7 +15,8 @@ from cubesim.ops.vector.lerp import lerp
 from cubesim.torch.settings import Settings
 from cubesim.torch.table import Lowering, entry, one_call
 
-_INSTRUCTIONS = {
+_Operators = dict[str, Operator[...]]
+_INSTRUCTIONS: _Operators = {
     "exp": vector.exp,
     "log": vector.ln,
     "sqrt": vector.sqrt,
@@ -24,8 +25,8 @@ _INSTRUCTIONS = {
     "log2": vector.log2,
     "erf": vector.erf,
 }
-_ACTIVATIONS = {"silu": vector.silu, "sigmoid": vector.sigmoid, "tanh": vector.tanh, "leaky_relu": vector.leaky_relu}
-_ARITHMETIC = {"add": vector.add, "sub": vector.sub, "mul": vector.mul, "div": vector.divide}
+_ACTIVATIONS: _Operators = {"silu": vector.silu, "sigmoid": vector.sigmoid, "tanh": vector.tanh, "leaky_relu": vector.leaky_relu}
+_ARITHMETIC: _Operators = {"add": vector.add, "sub": vector.sub, "mul": vector.mul, "div": vector.divide}
 
 
 def _unary(operator: Operator[Any], settings: Settings, x: Tensor, *parameters: Any) -> Lowering:

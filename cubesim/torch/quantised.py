@@ -64,7 +64,7 @@ def quantised_linear(
     if how.mx_formats:
         a = _in_mx(rows, how.mx_formats[0], how.mx_scale_alg)
         return one_call(mx_matmul, a, b, bias, finish=finish, chip=chip, out_dtype=dtype)
-    keywords = {"b_scale": b_scale, "kernel": "stock", "chip": chip, "finish": finish}
+    keywords: dict[str, Any] = {"b_scale": b_scale, "kernel": "stock", "chip": chip, "finish": finish}
     if weight_only:
         return one_call(quant_matmul, rows, b, bias, group_size=_group_size(how, k), **keywords)
     codes, a_scale = dynamic_quant(rows, chip=chip)

@@ -10,7 +10,6 @@ from torch.nn import functional
 import cubesim
 from benchmarks.harness import Row, race
 
-
 PEER = "torch float64 attention"
 
 
@@ -31,8 +30,9 @@ def _forward(chip: str, sizes: tuple[int, ...], target: float | None, causal: bo
     heads, key_heads, queries, keys, size = sizes
     q, (k, v) = torch.randn(1, heads, queries, size).bfloat16(), torch.randn(2, 1, key_heads, keys, size).bfloat16()
     wide = q.double(), k.double(), v.double()
+    shape = f"{heads} heads on {key_heads}, {queries}x{keys}x{size}"
     return race(
-        f"`attention` bf16 on the {chip}{', causal' if causal else ''}, {heads} heads on {key_heads}, {queries}x{keys}x{size}",
+        f"`attention` bf16 on the {chip}{', causal' if causal else ''}, {shape}",
         partial(cubesim.attention, q, k, v, causal=causal, chip=chip),
         PEER,
         partial(functional.scaled_dot_product_attention, *wide, is_causal=causal, enable_gqa=True),

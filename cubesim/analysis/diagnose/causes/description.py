@@ -3,7 +3,7 @@
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
-from cubesim.analysis.diagnose.causes.solvers.residual import FEWEST_VALUES, UNRELATED, correlation, error_rank
+from cubesim.analysis.diagnose.causes.solvers.residual import FEWEST_VALUES, UNRELATED, error_rank, grows_with
 from cubesim.formats.arrays import bits_of
 from cubesim.report.display import number, percent
 
@@ -27,11 +27,11 @@ def describe_residual(patches: list[Patch]) -> str:
         return f"{text} Each differs from the right value in a single bit."
     if len(errors) < FEWEST_VALUES or not size:
         return text
-    if abs(correlation(device, right)) < UNRELATED:
+    if abs(np.corrcoef(device, right)[0, 1]) < UNRELATED:
         return f"{text} They are unrelated to the right values, as stale memory or a wrong address would be."
     if rank := error_rank(patches[0]):
         text += f" They form a matrix of rank {rank}."
-    if correlation(abs(errors), abs(right)) > 0.4:
+    if grows_with(errors, right):
         text += (
             f" They grow with the values, at about {percent(float(np.median(finite(abs(errors / right)))))} of them."
         )

@@ -166,7 +166,12 @@ def unknown_block(patch: Patch) -> Iterator[Hypothesis]:
                     Cause.STALE_BUFFER, explanation, support="Solving for them reproduces the sampled elements."
                 )
                 return
-        if 0.5 < rms(instead) / rms(dots(left, right)) < 4:
+        lost = dots(left, right)
+        rest = patch.total - patch.addend - lost
+        rest_is_there = (
+            abs(np.corrcoef(rest.reshape(-1), instead.reshape(-1))[0, 1]) < 0.25 and rms(rest) > rms(lost) / 2
+        )
+        if rest_is_there and 0.5 < rms(instead) / rms(lost) < 4:
             explanation = (
                 f"The products of {words} were replaced by others, from data that was not found among the inputs"
             )

@@ -86,7 +86,9 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
         yield Hypothesis(Cause.K_PADDING, explanation, support=support)
         return
     # Wrong scales, too, leave the right products in place on average.
-    independent = abs(correlation(abs(patch.error), abs(patch.total))) < UNRELATED and not is_scaled(invocation)
+    independent = (
+        patch.points.size >= FEWEST_VALUES and not grows_with(patch.error, patch.total) and not is_scaled(invocation)
+    )
     if sigmas > 4 and independent and rms(patch.error) > rms(patch.total) / 8:
         size = number(float(rms(patch.error)))
         explanation = f"{added} values of about {size} added that were not found among the inputs or the results"
@@ -110,21 +112,6 @@ def foreign_values(patch: Patch) -> Iterator[Hypothesis]:
         )
 
 
-def error_rank(patch: Patch) -> int:
-    """Of the errors, beyond rounding; 0 unless it is clearly less than full."""
-    if min(patch.points.shape) < 4 or rms(patch.error) < _GROSS * rms(patch.slack):
-        return 0
-    patch = patch.thinned(_RANK_LINES, _RANK_LINES)
-    strengths = np.linalg.svd(patch.error, compute_uv=False)
-    floor = rms(patch.slack) * sum(map(math.sqrt, patch.points.shape))
-    rank = int(np.count_nonzero(strengths > floor))
-    return rank if 0 < rank < len(strengths) - 1 and strengths[rank - 1] > 3 * strengths[rank] else 0
-
-
-def correlation(x: np.ndarray, y: np.ndarray) -> float:
-    return float(finite(np.corrcoef(x.reshape(-1), y.reshape(-1)))[0, 1])
-
-
 def foreign_keys(patch: Patch) -> Iterator[Hypothesis]:
     """Keys that no input holds joined the softmax: the right output shrinks by their share, and they add the rest."""
     if not isinstance(patch.matrix.form, Head) or patch.points.size < 4 * FEWEST_VALUES:
@@ -137,6 +124,24 @@ def foreign_keys(patch: Patch) -> Iterator[Hypothesis]:
     paddings = {-length % size: size for size in _K_STEPS[::-1] if length % size}
     misfits = {padding: abs(share - padding / (length + padding)) for padding in paddings}
     if added and misfits and misfits[padding := min(misfits, key=misfits.__getitem__)] < 3 * doubt + share / 4:
-        explanation = f"Other keys took {percent(float(share))} of the weight, as when {length} are padded by {padding} with old data"
+        taken = percent(float(share))
+        explanation = f"Other keys took {taken} of the weight, as when {length} are padded by {padding} with old data"
         support = "A regression on the right output shows keys added, and not replaced."
         yield Hypothesis(Cause.UNMASKED_TAIL, explanation, support=support)
+
+
+def error_rank(patch: Patch) -> int:
+    """Of the errors, beyond rounding; 0 unless it is clearly less than full."""
+    if min(patch.points.shape) < 4 or rms(patch.error) < _GROSS * rms(patch.slack):
+        return 0
+    patch = patch.thinned(_RANK_LINES, _RANK_LINES)
+    strengths = np.linalg.svd(patch.error, compute_uv=False)
+    floor = rms(patch.slack) * sum(map(math.sqrt, patch.points.shape))
+    rank = int(np.count_nonzero(strengths > floor))
+    return rank if 0 < rank < len(strengths) - 1 and strengths[rank - 1] > 3 * strengths[rank] else 0
+
+
+def grows_with(errors: np.ndarray, values: np.ndarray) -> bool:
+    """Whether the third of the values that are largest have clearly larger errors than the smallest third."""
+    small, _, large = np.array_split(abs(errors.reshape(-1))[np.argsort(abs(values), None)], 3)
+    return bool(np.median(large) > 2 * np.median(small))

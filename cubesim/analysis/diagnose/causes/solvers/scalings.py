@@ -195,7 +195,7 @@ def group_gains(patch: Patch) -> Iterator[Hypothesis]:
             some = patch.thinned(*((128, 4), (4, 128))[axis])
             left, right = (in_blocks(x, size) for x in some.factors)
             groups = left.shape[1]
-            if not 1 < groups <= some.points.shape[axis] * 3 // 4:
+            if not 1 < groups <= some.points.shape[axis] * 3 // 4 - 4:
                 continue
             parts = np.moveaxis(np.einsum("rgk,cgk->rcg", left, right) / some.slack[..., None], axis, 1)
             errors = np.moveaxis(some.error / some.slack, axis, 1)[..., None]

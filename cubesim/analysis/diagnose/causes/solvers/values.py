@@ -201,13 +201,16 @@ def other_function(patch: Patch) -> Iterator[Hypothesis]:
     errors, slack = patch.error[usable][first], patch.slack[usable][first]
     if len(keys) < _FEWEST_ON_A_CURVE or np.median(abs(errors) / slack) < 4:
         return
-    # On a smooth curve, each device value is much nearer its neighbours than their error is large.
-    steps = np.diff(patch.device[usable][first]), np.diff(errors)
-    spreads = np.std(patch.device[usable]), np.std(errors)
-    if all(np.percentile(abs(step), 90) < size / 8 for step, size in zip(steps, spreads, strict=True)):
+    # On a smooth curve, neighbours have much the same error, and much the same value.
+    alike = abs(np.diff(errors)) <= abs(errors[1:]) / 4 + 2 * slack[1:]
+    device = patch.device[usable][first]
+    if (
+        alike.mean() >= 0.9
+        and np.percentile(abs(np.diff(device)), 75) <= np.subtract(*np.percentile(device, [75, 25])) / 8
+    ):
         cause, words = (
             (Cause.WRONG_FORMULA, "its operand") if elementwise else (Cause.FUSED_ACTIVATION, "the right result")
         )
-        ends = (f"{keys[at]:.4g} gives {patch.device[usable][first[at]]:.4g}" for at in (0, len(keys) // 2, -1))
+        ends = (f"{keys[at]:.4g} gives {device[at]:.4g}" for at in (0, len(keys) // 2, -1))
         explanation = f"The output is some other function of {words}: {', '.join(ends)}"
         yield Hypothesis(cause, explanation, support=f"{len(keys):,} sampled values lie on one smooth curve.")

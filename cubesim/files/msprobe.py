@@ -1,8 +1,10 @@
 """msprobe's dump.json, which lists each call's arguments and results and names their files in dump_tensor_data/."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.errors import about, invalid
+from cubesim.errors import CubeSimError, about, invalid
 from cubesim.files.npy import read_npy
 from cubesim.files.pt import read_pt
 from cubesim.files.source import Source, open_source
@@ -19,11 +21,12 @@ from cubesim.formats.catalog import BFLOAT16, FLOAT32
 from cubesim.formats.convert import cast
 from cubesim.json_fields import typed
 
-_INDEX, _MODULES, _FOLDER = "dump.json", "construct.json", "dump_tensor_data"
+_INDEX, _MODULES, _STACKS, _FOLDER = "dump.json", "construct.json", "stack.json", "dump_tensor_data"
 _READERS = {".pt": read_pt, ".npy": read_npy}
 _STATISTICS = ("Max", "Min", "Mean", "Norm")
 # How msprobe spells the parts of a call in its files' names.
 _PARTS = {"input_args": "input", "input_kwargs": "kwargs"}
+_CALLS_START, _NAME = re.compile(r'"data"\s*:\s*(?=\{)'), re.compile(r'\s*[{,]\s*"([^"]*)"\s*:\s*')
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class DumpedTensor:
     requires_grad: bool
     folder: Path
     file_name: str | None
+    sharded: bool = False  # this rank's part of a DTensor
 
     @property
     def saved(self) -> bool:
@@ -74,10 +78,19 @@ class DumpedCall:
 
 
 class Dump(Mapping[str, DumpedCall]):
-    """The calls of one step and rank by name, in the order in which they ended. The file is parsed once."""
+    """The calls of one step and rank by name, in the order of their recording. The file is parsed once.
 
-    def __init__(self, path: Path, content: bytes) -> None:
-        document = json_object(content)
+    With `salvage`, a file that breaks off gives the calls before the break, and `truncated` is set.
+    """
+
+    def __init__(self, path: Path, content: bytes, salvage: bool = False) -> None:
+        self.truncated = False
+        try:
+            document = json_object(content)
+        except CubeSimError:
+            if not (salvage and (document := _whole_calls(content))):
+                raise
+            self.truncated = True
         if not isinstance(document.get("data"), dict):
             raise invalid("it is not an msprobe dump.json, which lists calls under 'data'")
         self.path, self._entries = path, document["data"]
@@ -96,14 +109,30 @@ class Dump(Mapping[str, DumpedCall]):
     @cached_property
     def modules(self) -> Mapping[str, Any]:
         """The call of the module in which each call was made, if construct.json tells."""
-        path = self.path.with_name(_MODULES)
-        with about(path):
-            return json_object(path.read_bytes().strip() or b"{}") if path.is_file() else {}
+        # Under Megatron the module comes with the number of its micro-batch.
+        listed = _optional(self.path.with_name(_MODULES))
+        return {name: item[0] if isinstance(item, list) and item else item for name, item in listed.items()}
+
+    def files(self) -> list[str]:
+        """The names of the tensor files, whether or not a call lists them."""
+        folder = self.path.with_name(_FOLDER)
+        return os.listdir(folder) if folder.is_dir() else []
 
 
-def read_dump(path: str | os.PathLike[str]) -> Dump:
+def read_dump(path: str | os.PathLike[str], salvage: bool = False) -> Dump:
     with about(path), open_source(Path(path)) as source:
-        return Dump(source.path, source.content())
+        return Dump(source.path, source.content(), salvage)
+
+
+def read_stack(dump_path: Path, name: str) -> list[str]:
+    """The Python frames of a forward call, the innermost first, if stack.json has them."""
+    for key, item in _optional(dump_path.with_name(_STACKS)).items():
+        match item:
+            case [list(names), list(frames)] if name in names:  # calls with one stack share an entry
+                return list(map(str, frames))
+            case list(frames) if key == name:
+                return list(map(str, frames))
+    return []
 
 
 def find_dumps(path: str | os.PathLike[str]) -> list[Path]:
@@ -126,6 +155,23 @@ def read_msprobe(source: Source) -> Stored:
         return Stored((by_file | tensors)[str(key)].load(source.mapped))
 
 
+def _optional(path: Path) -> dict[str, Any]:
+    with about(path):
+        return json_object(path.read_bytes().strip() or b"{}") if path.is_file() else {}
+
+
+def _whole_calls(content: bytes) -> dict[str, Any]:
+    """The start of a dump.json, up to the first call that is not whole. Empty if there is none."""
+    text, calls, decoder = content.decode(errors="replace"), {}, json.JSONDecoder()
+    document = {}
+    with suppress(ValueError, RecursionError):
+        if start := _CALLS_START.search(text):
+            document, position = json.loads(text[: start.end()] + "{}}"), start.end()
+            while name := _NAME.match(text, position):
+                calls[name[1]], position = decoder.raw_decode(text, name.end())
+    return document | {"data": calls} if calls else {}
+
+
 def _decoded(item: Any, folder: Path, level: int = 0) -> Any:
     if level > MAX_RANK:
         raise damaged(f"an argument is nested more than {MAX_RANK} deep")
@@ -134,7 +180,7 @@ def _decoded(item: Any, folder: Path, level: int = 0) -> Any:
             statistics, name = {key: item[key] for key in _STATISTICS if key in item}, item.get("data_name")
             wanted = item.get("requires_grad") is True
             name = name if type(name) is str else None
-            return DumpedTensor(dtype, header_shape(shape), statistics, wanted, folder, name)
+            return DumpedTensor(dtype, header_shape(shape), statistics, wanted, folder, name, "placements" in item)
         case {"type": "slice", "value": [start, stop, step]}:
             return slice(start, stop, step)
         case {"type": str(), "value": value}:

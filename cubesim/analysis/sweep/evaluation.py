@@ -23,6 +23,10 @@ class KeyedCase:
     standard: str | None
     baseline: str | None
 
+    @property
+    def name(self) -> str:
+        return self.case.name
+
     def evaluate(self) -> Result:
         blank = Result(self.key, self.case.name, self.case.seed, standard=self.standard, baseline=self.baseline)
         try:

@@ -3,22 +3,30 @@
 import pickle
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from dataclasses import dataclass
 from itertools import chain
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
-from cubesim.analysis.sweep.evaluation import KeyedCase
-from cubesim.analysis.sweep.results import RELEASE, Result
-from cubesim.errors import CubeSimError
+from cubesim.analysis.sweep.results import RELEASE
+from cubesim.errors import CubeSimError, invalid
 from cubesim.formats.blocks import ceil_div
 
 _TASKS_IN_FLIGHT = 256
 _CASES_PER_TASK = 32
 _PATIENCE_SECONDS = 3  # of silence, before asking whether the executor is still there
 _TASK_SECONDS = 0.2  # a task hands back the cases it has not started by then
+
+
+class Job(Protocol):
+    """A sweep's case, or a call of a dump."""
+
+    @property
+    def name(self) -> str: ...
+
+    def evaluate(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -29,16 +37,16 @@ class _Task:
     `pickle.loads`, the same task fails with its ImportError, and the scheduler needs no cubesim at all.
     """
 
-    cases: list[KeyedCase]
+    cases: list[Job]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _evaluate_some, (self.cases, RELEASE)
 
 
-def _evaluate_some(cases: list[KeyedCase], release: str) -> list[Result]:
+def _evaluate_some(cases: list[Job], release: str) -> list[Any]:
     """The results of as many of the first cases as fit a short time."""
     if release != RELEASE:
-        raise CubeSimError(f"a worker has {RELEASE}, but the sweep was started with {release}")
+        raise CubeSimError(f"a worker has {RELEASE}, but the work was started with {release}")
     results, deadline = [], time.monotonic() + _TASK_SECONDS
     for case in cases:
         results.append(case.evaluate())
@@ -51,7 +59,7 @@ class _ExecutorGone(Exception):
     """Holds the error with which the executor refused new work."""
 
 
-def _next_finished(executor: Executor, finished: SimpleQueue[Future[list[Result]]]) -> Future[list[Result]]:
+def _next_finished(executor: Executor, finished: SimpleQueue[Future[list[Any]]]) -> Future[list[Any]]:
     """Dask leaves futures unfinished for ever when its scheduler dies, but it does refuse new work."""
     refusal = None
     while True:
@@ -66,14 +74,25 @@ def _next_finished(executor: Executor, finished: SimpleQueue[Future[list[Result]
             refusal = error
 
 
-def spread(executor: Executor, cases: list[KeyedCase]) -> Generator[Result, None, None]:
+def check_executor(executor: Any) -> None:
+    if executor is not None and not isinstance(executor, Executor):
+        hint = "; pass client.get_executor()" if hasattr(executor, "get_executor") else ""
+        raise invalid(f"executor must be a concurrent.futures.Executor, got a {type(executor).__name__}{hint}")
+
+
+def evaluated(jobs: Sequence[Job], executor: Executor | None, advice: str = "") -> Generator[Any, None, None]:
+    """`advice` ends the error that is raised if the executor loses some."""
+    return _spread(executor, jobs, advice) if executor else (job.evaluate() for job in jobs)
+
+
+def _spread(executor: Executor, cases: Sequence[Job], advice: str) -> Generator[Any, None, None]:
     """Results as they finish. A case that takes its worker down does not keep the others from running."""
     from numba import cloudpickle  # sends lambdas, closures and a script's own functions by value
 
-    waiting, suspects = deque(cases), deque[KeyedCase]()
-    running: dict[Future[list[Result]], list[KeyedCase]] = {}
-    finished: SimpleQueue[Future[list[Result]]] = SimpleQueue()
-    lost: list[tuple[KeyedCase, BaseException]] = []
+    waiting, suspects = deque(cases), deque[Job]()
+    running: dict[Future[list[Any]], list[Job]] = {}
+    finished: SimpleQueue[Future[list[Any]]] = SimpleQueue()
+    lost: list[tuple[Job, BaseException]] = []
     try:
         while waiting or suspects or running:
             while (waiting or suspects) and len(running) < _TASKS_IN_FLIGHT:
@@ -107,6 +126,6 @@ def spread(executor: Executor, cases: list[KeyedCase]) -> Generator[Result, None
     if lost:
         first, cause = lost[0]
         raise CubeSimError(
-            f"{len(lost):,} of {len(cases):,} cases did not finish; the first, {first.case.name!r}, ended in "
-            f"{type(cause).__name__}: {str(cause)[:200]}. With a results file, running again resumes from here"
+            f"{len(lost):,} of {len(cases):,} cases did not finish; the first, {first.name!r}, ended in "
+            f"{type(cause).__name__}: {str(cause)[:200]}{advice}"
         ) from cause

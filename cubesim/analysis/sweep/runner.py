@@ -10,7 +10,7 @@ from cubesim.analysis.standards.base import as_choice
 from cubesim.analysis.standards.catalog import get_standard
 from cubesim.analysis.sweep.cases import Case
 from cubesim.analysis.sweep.evaluation import KeyedCase
-from cubesim.analysis.sweep.executors import spread
+from cubesim.analysis.sweep.executors import check_executor, evaluated
 from cubesim.analysis.sweep.keys import Keys
 from cubesim.analysis.sweep.results import RELEASE, Result, Sweep
 from cubesim.analysis.sweep.results_file import appending
@@ -39,9 +39,7 @@ def sweep(
     for index, case in enumerate(cases):
         if not isinstance(case, Case):
             raise invalid(f"cases must hold cubesim.Case values, but item {index} is a {type(case).__name__}")
-    if executor is not None and not isinstance(executor, Executor):
-        hint = "; pass client.get_executor()" if hasattr(executor, "get_executor") else ""
-        raise invalid(f"executor must be a concurrent.futures.Executor, got a {type(executor).__name__}{hint}")
+    check_executor(executor)
     standard, baseline = _checked(standard, baseline)
     keyer = Keys()
     keys = [keyer.of((keyer.of(case.description), standard, baseline)) for case in cases]
@@ -58,7 +56,7 @@ def sweep(
         for result in done.values():
             report(result)
         pending = [KeyedCase(key, case, standard, baseline) for key, case in todo.items()]
-        with closing(spread(executor, pending) if executor else (case.evaluate() for case in pending)) as results:
+        with closing(evaluated(pending, executor, ". With a results file, running again resumes from here")) as results:
             for result in results:
                 append(result)
                 done[result.key] = result

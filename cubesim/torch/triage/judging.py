@@ -1,0 +1,221 @@
+"""From a record's readings to a verdict. Every difference in float arithmetic goes to `diagnose`."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cubesim.analysis.diagnose import Diagnosis, diagnose
+from cubesim.errors import CubeSimError, invalid
+from cubesim.ops.vector.casts import cast
+from cubesim.torch.dispatch import Simulated
+from cubesim.torch.settings import Settings
+from cubesim.torch.tensors import tensors_in
+from cubesim.torch.triage.apis import CAST
+from cubesim.torch.triage.readings import Forward, Reading
+from cubesim.torch.triage.records import Question
+from cubesim.torch.triage.running import Loader, Results, Run, Unreadable, paired
+
+VERDICTS = ("exact", "rounding", "unjudged", "bug")
+ONLY_RESHAPED = "The record holds only the reshape that ends the call."
+
+# The simulation counts these as moves, though they or their gradients may add or round.
+_MAY_ROUND = re.compile(r"arange|linspace|index_put|scatter")
+_GRADIENT_MAY_ADD = re.compile(r"pad|pool|unfold|index|gather|take")
+# Any of several equal values may be picked. With the position of `dim`, and its default.
+_PICKS = {"topk": (2, -1), "sort": (1, -1), "argsort": (1, -1)} | dict.fromkeys(
+    ("max", "min", "argmax", "argmin"), (1, None)
+)
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDESPREAD = 0.25  # of the elements that are not zero
+
+
+class Answer(NamedTuple):
+    verdict: Literal["exact", "rounding", "bug", "unjudged"]
+    reason: str
+    diagnosis: Diagnosis | None = None
+    tensor: str | None = None  # the file that the verdict is about
+
+
+_EXACT = Answer("exact", "Every element has the simulated bits.")
+
+
+def answer(question: Question, settings: Settings) -> Answer:
+    """That of the first reading that passes. A bug is reported under the reading that leaves least wrong."""
+    load, answers = Loader(), []
+    try:
+        if _is_only_reshaped(question, load):
+            return Answer("exact", ONLY_RESHAPED)
+        for reading in question.readings:
+            answers.append(found := _under(reading, question, load, settings))
+            if found.verdict in ("exact", "rounding"):
+                return found
+    except Unreadable as error:
+        return Answer("unjudged", str(error))
+    bugs = [each for each in answers if each.verdict == "bug"]
+    if not bugs:
+        return answers[0]
+    bug = min(bugs, key=_wrong_share) if question.doubt else bugs[0]
+    return Answer("unjudged", question.doubt) if question.doubt and _wrong_share(bug) > _WIDESPREAD else bug
+
+
+def _is_only_reshaped(question: Question, load: Loader) -> bool:
+    """The last autograd node of a linear layer on three axes, or of an in-place call on a view, computes nothing."""
+    term = question.readings[0][0]
+    match term.output_gradients, question.recorded:
+        case [given], [passed] if term.inputs is None and given and passed:
+            reshaped = given.shape != passed.shape or term.forward.in_place or term.forward.kwargs.get("inplace")
+            if reshaped and math.prod(given.shape) == math.prod(passed.shape):
+                return _same_bits(load(given).flatten(), load(passed).flatten())
+    return False
+
+
+def _under(reading: Reading, question: Question, load: Loader, settings: Settings) -> Answer:
+    run = Run(load, settings)
+    try:
+        results = run.results(reading)
+        judge = _Judge(reading, run, results, load, settings)
+        answers = [judge(load(x), at)._replace(tensor=x.file_name) for x, at in paired(question.recorded, results)]
+    except Unreadable:
+        raise
+    except CubeSimError as error:
+        return Answer("unjudged", str(error))
+    return max(answers, key=lambda each: VERDICTS.index(each.verdict), default=Answer("unjudged", "it has no elements"))
+
+
+class _Judge:
+    """Of the recorded tensors against the results of one reading."""
+
+    def __init__(self, reading: Reading, run: Run, results: Results, load: Loader, settings: Settings) -> None:
+        self._reading, self._run, self._results, self._load, self._chip = reading, run, results, load, settings.chip
+        self._forward, self._is_gradient = reading[0].forward, reading[0].output_gradients is not None
+        self._in_torch: Callable[[bool], Results] = cache(lambda wide: run.in_torch(wide).results(reading))
+
+    def __call__(self, recorded: Tensor, at: int) -> Answer:
+        result = self._results[at]
+        assert result is not None
+        result = result.detach()
+        if recorded.dtype != result.dtype:  # under autocast, a gradient is widened on its way to a float32 tensor
+            if not self._run.autocast or (
+                len(self._reading) == 1 and _differing(recorded.to(result.dtype), recorded).any()
+            ):
+                raise invalid("the replay gives another dtype than the recorded one")
+            recorded = recorded.to(result.dtype)
+        if _same_bits(recorded, result):
+            return _EXACT
+        found = self._of_difference(recorded, result, at)
+        if found.verdict == "bug":
+            with suppress(CubeSimError):  # torch has no such operator
+                if (plain := self._in_torch(False)[at]) is not None and _same_bits(recorded, plain.detach()):
+                    return Answer("rounding", "These are the bits that torch gives on a CPU.")
+        return found
+
+    def _of_difference(self, recorded: Tensor, result: Tensor, at: int) -> Answer:
+        log = self._run.log
+        by_torch = len(self._reading) > 1 or any(trace.report().counts.in_torch for trace in self._run.traces)
+        # An operator is judged alone only if no rounded intermediate fed it, since the device's are not recorded.
+        if not by_torch and all(any(_made(each, x) for x in self._results) for each in log):
+            for each in log:
+                if _made(each, result):
+                    return _of_diagnosis(_by_operator(each, recorded, result))
+        api = self._forward.api
+        may_round = by_torch or log or _MAY_ROUND.search(api) or (self._is_gradient and _GRADIENT_MAY_ADD.search(api))
+        if result.is_floating_point() and may_round:
+            if (reference := self._in_torch(True)[at]) is None:
+                raise invalid("it has no result in float64")
+            return _of_diagnosis(diagnose(recorded, expected=result, reference=reference.detach()))
+        if log:
+            raise invalid("it rounds float arithmetic to integers in a way that cubesim cannot follow")
+        return self._of_move(recorded, result)
+
+    def _of_move(self, recorded: Tensor, result: Tensor) -> Answer:
+        if not (wrong := _differing(recorded, result)).any():
+            return Answer("rounding", "Only the sign of a zero or the bits of a NaN differ.")
+        if (name := self._forward.api.partition(".")[2]) in _PICKS and self._forward.kwargs.get("sorted", True):
+            if self._is_gradient:
+                raise invalid("the gradient may follow another of several equal values")
+            if not recorded.is_floating_point() and _picks_equals(name, self._forward, self._load, recorded, result):
+                return Answer("rounding", "It picks others of several equal values.")
+        elif name in _PICKS:
+            raise invalid("its order is free")
+        first = wrong.nonzero()[0].tolist()
+        reason = f"It has one right result, and {int(wrong.sum()):,} of {wrong.numel():,} elements differ from it."
+        reason += f" At {first}, {recorded[*first].item()} should be {result[*first].item()}."
+        if not result.is_floating_point():
+            return Answer("bug", reason)
+        is_cast = self._forward.api == CAST and not self._is_gradient
+        source = self._load(self._forward.inputs[0]) if is_cast else result
+        diagnosis = diagnose(
+            recorded, cast, source if source.is_floating_point() else result, result.dtype, chip=self._chip
+        )
+        return _of_diagnosis(diagnosis if is_cast else replace(diagnosis, subject=""))
+
+
+def _of_diagnosis(diagnosis: Diagnosis) -> Answer:
+    if diagnosis.verdict != "bug":
+        return Answer(diagnosis.verdict, diagnosis.reason, diagnosis)
+    return Answer("bug", f"{diagnosis.cause or 'cause unknown'}: {diagnosis.location}", diagnosis)
+
+
+def _made(simulated: Simulated, x: Tensor | None) -> bool:
+    return x is not None and any(_shares_memory(x, each) for each in tensors_in([simulated.result]))
+
+
+def _shares_memory(x: Tensor, other: Any) -> bool:
+    same_type = isinstance(other, Tensor) and x.dtype == other.dtype
+    return same_type and x.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
+def _by_operator(simulated: Simulated, recorded: Tensor, result: Tensor) -> Diagnosis:
+    """`result` is a view of the operator's own, so `recorded` goes into the same place in a copy of that."""
+
+    def as_the_operators(own: Any) -> Tensor | None:
+        if not _shares_memory(result, own):
+            return None
+        copy = (
+            own.detach().new_empty(0).set_(own.untyped_storage().clone(), own.storage_offset(), own.shape, own.stride())
+        )
+        copy.as_strided(result.shape, result.stride(), result.storage_offset()).copy_(recorded)
+        return copy
+
+    own, (operator, args, kwargs) = simulated.result, simulated.call
+    output = tuple(map(as_the_operators, own)) if isinstance(own, tuple) else as_the_operators(own)
+    return diagnose(output, operator, *args, **kwargs)
+
+
+def _picks_equals(name: str, forward: Forward, load: Loader, recorded: Tensor, result: Tensor) -> bool:
+    """Whether the recorded indices are distinct, and lead to the same values as the replay's."""
+    position, default = _PICKS[name]
+    axis = forward.args[position] if len(forward.args) > position else forward.kwargs.get("dim", default)
+    if not isinstance(axis, int | None) or recorded.dtype != torch.int64:
+        return False
+    x = load(forward.inputs[0])
+    if axis is None:
+        x, axis, recorded, result = x.flatten(), 0, recorded.flatten(), result.flatten()
+    elif recorded.ndim < x.ndim:
+        recorded, result = recorded.unsqueeze(axis), result.unsqueeze(axis)
+    if recorded.min() < 0 or recorded.max() >= x.shape[axis] or not recorded.sort(axis)[0].diff(dim=axis).all():
+        return False
+    return not _differing(x.gather(axis, recorded), x.gather(axis, result)).any()
+
+
+def _same_bits(x: Tensor, y: Tensor) -> bool:
+    return x.dtype == y.dtype and torch.equal(*(each.view(_BITS[x.itemsize]) for each in (x, y)))
+
+
+def _differing(x: Tensor, y: Tensor) -> Tensor:
+    return (x != y) & ((x == x) | (y == y))
+
+
+def _wrong_share(bug: Answer) -> float:
+    if bug.diagnosis is None:
+        return 1
+    found = bug.diagnosis
+    return found.wrong_count / max(1, np.count_nonzero((found.device_output != 0) | (found.expected != 0)))

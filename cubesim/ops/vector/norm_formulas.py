@@ -107,6 +107,14 @@ def _faults(norm: Norm, length: int, inputs: Mapping[str, np.ndarray]) -> Iterat
         explanation = f"The statistics saw only the first {kept} of {length} values"
         for divisor in (length, kept):
             yield "dropped_k_range", explanation, {"average": partial(_sum_over, divisor, kept=kept)}
+    for padded in padded_lengths(length):
+        explanation = f"Each row's sums ran on into the next row, up to {padded} values"
+        yield "unmasked_tail", explanation, {"average": partial(_with_next_row, padded - length)}
+    for cause, explanation, across in (
+        ("uncleared_accumulator", "The sums were not cleared between rows", partial(np.cumsum, axis=0)),
+        ("stale_buffer", "Each row took the statistics of the row before", partial(np.roll, shift=1)),
+    ):
+        yield cause, explanation, {"average": lambda terms, across=across: across(_mean(terms))}
     for format in (FLOAT16, BFLOAT16):
         cause = "intermediate_overflow" if format == FLOAT16 else "output_precision"
         yield cause, f"The squares were rounded to {format}", {"variance": partial(_narrow_squares, format)}
@@ -118,6 +126,10 @@ def _faults(norm: Norm, length: int, inputs: Mapping[str, np.ndarray]) -> Iterat
 
 def _sum_over(divisor: int, terms: np.ndarray, kept: int | None = None) -> np.ndarray:
     return terms[:, :kept].sum(1, keepdims=True) / divisor
+
+
+def _with_next_row(count: int, terms: np.ndarray) -> np.ndarray:
+    return _mean(terms) + _sum_over(terms.shape[1], np.roll(terms, -1, 0), count)
 
 
 def _unbiased(x: np.ndarray, mean: Any, average: Step) -> np.ndarray:

@@ -76,6 +76,8 @@ def quantize(
             yield Mistake("wrong_zero_point", "The offset is missing", {"offset": None})
             negated = -cast(arguments["offset"], "float64")
             yield Mistake("wrong_zero_point", "The offset was subtracted", {"offset": negated})
+            early = (np.divide if divide else np.multiply)(cast(offset, "float64"), cast(scale, "float64"))
+            yield Mistake("wrong_zero_point", "The offset was added before the scale", {"offset": early})
         if plan.format.is_integer:
             for cause, explanation, rounding in OTHER_ROUNDINGS:
                 yield Mistake(cause, explanation, run=partial(lambda way: cast(in_float64(way), plan.format), rounding))

@@ -37,9 +37,6 @@ class Extent:
         mismatch.wrong[...] = False
         return extent
 
-    def mask(self, shape: tuple[int, ...]) -> np.ndarray:
-        return np.unpackbits(self.packed, count=math.prod(shape)).view(bool).reshape(shape)
-
     def support(self, total: int) -> str:
         if self.words:
             return self.words
@@ -56,9 +53,9 @@ class Extent:
 
 def extent_of(trial: Trial, mismatch: Mismatch) -> Extent | None:
     """Try a hypothesis on every wrong element. If the evidence is enough, those that it explains are wrong no more."""
-    hypothesis, taken = trial.hypothesis, np.zeros(mismatch.wrong.shape, bool)
-    work = int(np.count_nonzero(mismatch.wrong)) * (_COST + trial.patch.matrix.k)
-    every = 1 + work // _AFFORDABLE
+    hypothesis, before = trial.hypothesis, np.packbits(mismatch.wrong)
+    count = int(np.count_nonzero(mismatch.wrong))
+    every = 1 + count * (_COST + trial.patch.matrix.k) // _AFFORDABLE
     checked, identical, evidence, witnesses = 0, 0, 0.0, set()
     for chunk in _chunks(trial, mismatch):
         patch = chunk.thinned(1 + len(chunk.rows) // every, len(chunk.columns))
@@ -68,7 +65,7 @@ def extent_of(trial: Trial, mismatch: Mismatch) -> Extent | None:
         if patch is not chunk and not np.array_equal(own, patch.wrong):
             patch, result = chunk, fit(hypothesis, chunk) or result
             own = _own(patch, result)
-        taken.reshape(-1)[chunk.points[own if patch is chunk else chunk.wrong]] = True
+        mismatch.wrong.reshape(-1)[chunk.points[own] if patch is chunk else chunk.points] = False
         checked += int(own.sum())
         identical += int(result.identical[own].sum())
         evidence += result.bits * np.count_nonzero(own)
@@ -81,16 +78,19 @@ def extent_of(trial: Trial, mismatch: Mismatch) -> Extent | None:
     exact_everywhere = trial.whole and identical == checked and not hypothesis.freedom
     spare = 0 if exact_everywhere else _FEWEST_BITS if trial.whole else _FEWEST_LOCAL_BITS
     if evidence < hypothesis.freedom + spare:
+        mismatch.mark(before)
         return None
-    mismatch.wrong[taken] = False
-    return Extent(np.packbits(taken), int(np.count_nonzero(taken)), checked, identical)
+    taken = count - int(np.count_nonzero(mismatch.wrong))
+    return Extent(before ^ np.packbits(mismatch.wrong), taken, checked, identical)
 
 
 def _chunks(trial: Trial, mismatch: Mismatch) -> Iterator[Patch]:
-    """Patches that cover the wrong elements, each once."""
-    unseen = mismatch.wrong.copy()
-    for matrix in (*mismatch.products, mismatch.plain):
-        wrong = matrix.view(unseen) if all(matrix.shape) else np.zeros((0, 0), bool)
+    """Patches that cover the wrong elements."""
+    matrices = [each for each in mismatch.products if all(each.shape)]
+    if sum(math.prod(each.shape) for each in matrices) < mismatch.wrong.size:
+        matrices.append(mismatch.plain)
+    for matrix in matrices:
+        wrong = matrix.view(mismatch.wrong)
         rows = np.flatnonzero(wrong.any(1))
         if not len(rows):
             continue
@@ -99,7 +99,6 @@ def _chunks(trial: Trial, mismatch: Mismatch) -> Iterator[Patch]:
             columns = np.flatnonzero(wrong[rows[band]].any(0))
             for part in blocks(len(columns), min(matrix.most_lines, _CHUNK_ELEMENTS // len(rows[band]))):
                 yield Patch(mismatch, matrix, rows[band], columns[part], trial.patch.earlier)
-        wrong[...] = False
 
 
 def _own(patch: Patch, result: Fit) -> np.ndarray:

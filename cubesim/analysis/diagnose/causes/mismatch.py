@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from cubesim.formats.arrays import bits_of, format_of
+from cubesim.analysis.diagnose.subject import values_at
+from cubesim.formats.arrays import format_of
+from cubesim.formats.blocks import blocks
 from cubesim.formats.catalog import FLOAT64, Format
-from cubesim.formats.convert import convert, widen
+from cubesim.formats.convert import convert
 from cubesim.formats.rounding import Conversion
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F64, Value
@@ -81,6 +83,7 @@ class Mismatch:
     noise: Noise
     wrong: np.ndarray
     products: tuple[Matrix, ...] = ()
+    held: dict[Any, Any] = field(default_factory=dict)  # the whole arrays of one guess at a time
     inexactness: float = 0  # of the products, which leave out roundings such as that of dequantised weights
 
     @cached_property
@@ -115,6 +118,12 @@ class Mismatch:
         """Between neighbouring outputs near these float64 values; 0 at NaN and Inf."""
         format = min([step.format for step in self.steps] or [self.format], key=lambda each: each.fraction_bits)
         return finite(elementwise(_spacing, (format,), [values], np.empty(values.shape)))
+
+    def mark(self, packed: np.ndarray) -> None:
+        """Set `wrong` from `np.packbits` of a mask."""
+        flags = self.wrong.reshape(-1)
+        for chunk in blocks(flags.size, _OPERAND_ELEMENTS):
+            flags[chunk] = np.unpackbits(packed[chunk.start // 8 :], count=chunk.stop - chunk.start)
 
     def holding(self, point: int) -> tuple[Matrix, int, int]:
         """The matrix that a flat index lies in, with its row and column there."""
@@ -246,12 +255,6 @@ class Patch:
 
 
 Predict: TypeAlias = Callable[[Patch], np.ndarray | None]
-
-
-def values_at(x: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The elements at flat indices, in float64."""
-    codes = bits_of(x)
-    return widen((codes.reshape(-1)[points] if x.flags.c_contiguous else codes.flat[points]).view(x.dtype))
 
 
 def finite(x: np.ndarray) -> np.ndarray:

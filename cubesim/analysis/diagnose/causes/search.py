@@ -13,6 +13,7 @@ from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
 from cubesim.analysis.diagnose.causes.hypothesis import within_noise
 from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Noise, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
+from cubesim.analysis.diagnose.region import bounding_box
 from cubesim.ops.compose.variants import steps
 from cubesim.ops.invocation import Invocation
 from cubesim.report.display import percent
@@ -68,25 +69,25 @@ def find_faults(
     correct device may lie from that, and `describe` puts a mask into words.
     """
     unrounded = expected if unrounded is None else unrounded
-    mismatch = Mismatch(invocation, device, expected, unrounded, noise, np.array(wrong, bool, order="C"))
-    total = int(np.count_nonzero(wrong))
+    # The mask is borrowed, and the faults' own are kept as bits, since each is as large as an int8 output.
+    mismatch = Mismatch(invocation, device, expected, unrounded, noise, np.require(wrong, bool, "CW"))
+    total, everything = int(np.count_nonzero(wrong)), np.packbits(wrong)
+
+    def fault(cause: Cause | None, packed: np.ndarray, explanation: str) -> Fault:
+        mismatch.mark(packed)
+        mask = mismatch.wrong
+        return Fault(cause, bounding_box(mask), explanation, describe(mask), int(np.count_nonzero(mask)))
+
     with np.errstate(all="ignore"):
-        mismatch = _with_products(mismatch)
-        found, remark = _peel(mismatch)
-
-    def fault(cause: Cause | None, mask: np.ndarray, explanation: str) -> Fault:
-        return Fault(cause, _box(mask), explanation, describe(mask), int(np.count_nonzero(mask)))
-
-    faults = []
+        found, remark = _peel(_with_products(mismatch))
+    overrun = any(each.cause in OUT_OF_BOUNDS for each in found)
+    if remark and overrun:
+        remark += " They may come from beyond the buffer that was misread."
+    faults = [fault(None, np.packbits(mismatch.wrong), remark)] if remark else []
     for each in found:
         sentences = " ".join([f"{each.explanation}.", each.extent.support(total), *each.remarks])
-        faults.append(
-            replace(fault(each.cause, each.extent.mask(wrong.shape), sentences), alternatives=each.alternatives)
-        )
-    overrun = any(each.cause in OUT_OF_BOUNDS for each in found)
-    if remark:
-        remark += " They may come from beyond the buffer that was misread." if overrun else ""
-        faults.append(fault(None, mismatch.wrong, remark))
+        faults.append(replace(fault(each.cause, each.extent.packed, sentences), alternatives=each.alternatives))
+    mismatch.mark(everything)
     # A cause that strikes in several places is as large as all of them.
     sizes = {each.cause: sum(other.count for other in faults if other.cause == each.cause) for each in faults}
     return sorted(faults, key=lambda each: (overrun and not each.cause, -sizes[each.cause], -each.count))
@@ -121,7 +122,7 @@ def _remark(round: Round) -> str:
         "No hypothesis reproduces these wrong elements.",
         describe_residual([wide for _, wide in round.samples]),
     ]
-    if round.nearest and round.nearest[0].bits >= 3:
+    if round.nearest and round.nearest[0].bits >= 3 and round.nearest[0].left < 0.5:
         share = percent(1 - round.nearest[0].left ** 2)
         sentences.append(f"This accounts for {share} of a sample's squared error: {round.nearest[1].explanation}.")
     if round.budget.exceeded:
@@ -162,9 +163,3 @@ def _with_products(mismatch: Mismatch) -> Mismatch:
     if gap > size / 16 + rms(patch.slack):
         return mismatch
     return replace(mismatch, products=matrices, inexactness=min(float(finite(3 * gap / size)), 1 / 64))
-
-
-def _box(mask: np.ndarray) -> tuple[slice, ...]:
-    axes = range(mask.ndim)
-    hits = (np.flatnonzero(mask.any(tuple(other for other in axes if other != axis))) for axis in axes)
-    return tuple(slice(int(each[0]), int(each[-1]) + 1) for each in hits)

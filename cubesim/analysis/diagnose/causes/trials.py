@@ -70,7 +70,7 @@ _LAST_RESORTS: tuple[Solver, ...] = (
 )
 _ONE_NUMBER = (Cause.CONSTANT_GAIN, Cause.UNCLEARED_ACCUMULATOR, Cause.WRONG_ZERO_POINT)
 _SAMPLES = 4
-_KEPT = 4  # trials, since a guess holds whole arrays
+_KEPT = 8
 _ALL = 0.95
 _PARTIAL = 0.8  # of the error's size may remain, for a hypothesis to be worth a second fault
 _NEARLY = 0.3
@@ -254,7 +254,7 @@ class Round:
 def _some_wrong(mismatch: Mismatch, random: np.random.Generator) -> list[int]:
     """Flat indices of wrong elements, one from each equal share of them, in random order."""
     rows = mismatch.plain.view(mismatch.wrong)
-    ends = np.cumsum(np.count_nonzero(rows, axis=1))
+    ends = np.cumsum(rows.sum(1))
     count = min(_SAMPLES, ends[-1])
     ranks = ((random.permutation(count) + random.random(count)) * ends[-1] / count).astype(np.int64)
     chosen = np.searchsorted(ends, ranks, "right")
@@ -279,7 +279,7 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
     def key(trial: Trial) -> tuple[float, ...]:
         each = trial.hypothesis
         if _as_good(trial, closest):
-            return 0, each.flexible, not trial.whole, each.second_choice, each.cause.rank
+            return 0, each.flexible, not trial.whole, each.second_choice, not each.stated, each.cause.rank
         return 1, -trial.coverage, trial.misfit
 
     return sorted(trials, key=key)

@@ -51,6 +51,8 @@ def test_faults_under_a_causal_mask(cause, words, output):
 def test_unmasked_tails():
     padded = (np.pad(x, [(0, 0), (0, 0), (0, 20), (0, 0)]) for x in (K, V))
     assert_named("unmasked_tail", "with zeros", kernel(False, 1 / 8, (0, 0, 1, 1), *padded), attention, Q, K, V)
+    old = (np.concatenate([x, normal("fp16", 1, 2, 84, 64, seed=seed)], 2) for seed, x in enumerate((K, V)))
+    assert_named("unmasked_tail", "by 84 with old data", kernel(False, 1 / 8, (0, 0, 1, 1), *old), attention, Q, K, V)
     assert_named("unmasked_tail", "not masked", kernel(KEY >= 256), attention, Q, K, V, kv_lengths=[200])
 
 

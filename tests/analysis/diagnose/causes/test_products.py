@@ -156,6 +156,7 @@ X, W = normal("fp16", 2, 40, 9, 9), normal("fp16", 20, 40, 3, 3)
     [
         (conv2d, W, np.s_[:, 32:], "input channels 32:40 of 40"),
         (conv2d, W, np.s_[:, :, 2], "kernel taps 6:9 of 9"),
+        (conv2d, W, np.s_[..., 2], "kernel taps 2:3, 5:6 and 8:9 of 9"),
         (conv2d, W, np.s_[:, 16:32, 1, 1], "input channels 16:32 of 40, kernel taps 4:5 of 9"),
         (cubesim.conv_transpose2d, W.swapaxes(0, 1), np.s_[32:], "input channels 32:40 of 40"),
     ],
@@ -163,6 +164,12 @@ X, W = normal("fp16", 2, 40, 9, 9), normal("fp16", 20, 40, 3, 3)
 def test_k_ranges_of_convolutions_are_channels_and_taps(op, w, dropped, words):
     options = {"stride": 2, "padding": 1}
     assert_named("dropped_k_range", words, op(X, replaced(w, dropped, 0), **options), op, X, w, **options)
+
+
+def test_old_data_in_a_convolution_s_padding():
+    padded = normal("fp16", 2, 40, 11, 11)
+    padded[..., 1:-1, 1:-1] = X
+    assert_named("wrong_padding", "did not hold zeros", conv2d(padded, W), conv2d, X, W, padding=1)
 
 
 @pytest.mark.parametrize(

@@ -93,10 +93,8 @@ def test_casts_and_quantisers():
     assert_named("truncated_output", "zero", cast(x, "e4m3", rounding="truncate"), cubesim.cast, x, "e4m3")
     assert_named("rounding_mode", "away", cast(x, "bf16", rounding="away"), cubesim.cast, x, "bf16")
     assert_named("rounding_mode", "half", np.floor(x + 0.5), cubesim.fixpipe, x, "int8", scale=1.0)
-    codes, row_scales = cubesim.dynamic_quant(x.astype(np.float16))
-    device = cast(x / row_scales[:, None], "int8", rounding="truncate")
-    assert diagnose((device, row_scales), cubesim.dynamic_quant, x.astype(np.float16)).cause == "truncated_output"
-    assert (
-        diagnose((codes, row_scales * np.float32(127 / 128)), cubesim.dynamic_quant, x.astype(np.float16)).cause
-        == "wrong_scale"
-    )
+    assert_named("wrong_scale", "multiplied", np.rint(x * 0.001), cubesim.quantize, x, 0.001)
+    half, peaks = x.astype(np.float16), abs(x).max(1)
+    for cause, limit, rounding in (("truncated_output", 127, "truncate"), ("wrong_scale", 128, "even")):
+        device = cast(x * (limit / peaks[:, None]), "int8", rounding=rounding), peaks / limit
+        assert diagnose(device, cubesim.dynamic_quant, half).cause == cause

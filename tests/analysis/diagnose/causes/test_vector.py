@@ -11,9 +11,9 @@ from tests.analysis.diagnose.causes.planting import assert_named, named, normal,
 X, Y, GAMMA = normal("fp16", 48, 200), normal("fp16", 48, 200, seed=1), normal("fp16", 200)
 
 
-def rms_norm(gamma=GAMMA, length=200, rows=slice(None)):
+def rms_norm(gamma=GAMMA, length=200, rows=slice(None), eps=1e-6):
     x = widen(X)
-    return x / np.sqrt(np.square(x).sum(1, keepdims=True) / length + 1e-6)[rows] * widen(gamma)
+    return x / np.sqrt(np.square(x).sum(1, keepdims=True) / length + eps)[rows] * widen(gamma)
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,9 @@ def rms_norm(gamma=GAMMA, length=200, rows=slice(None)):
         ("missing_scale", "gamma", rms_norm(np.ones(200))),
         ("misplaced_scale", "gamma[0:64]", rms_norm(GAMMA[np.arange(200) % 64])),
         ("wrong_divisor", "", rms_norm(length=256)),
-        ("wrong_scale", "Each row", rms_norm(rows=np.arange(48) - 1)),
+        ("stale_buffer", "row before", rms_norm(rows=np.arange(48) - 1)),
+        ("wrong_scale", "Each row", rms_norm(rows=np.arange(48) - 5)),
+        ("wrong_epsilon", "eps to be 0.05,", rms_norm(eps=0.05)),
         ("misplaced_output", "[-8, 0]", replaced(rms_norm(), np.s_[40:], np.roll(rms_norm(), 8, 0))),
     ],
     ids=named,
@@ -41,7 +43,24 @@ def test_one_operand_of_an_addition_is_stale():
 def test_reduction_faults():
     x = normal("fp16", 256, 200)
     assert_named("dropped_k_range", "192:200", widen(x)[:, :192].sum(1), vector.sum, x)
+    assert_named("unmasked_tail", "first 8", widen(x).sum(1) + np.append(widen(x)[1:, :8].sum(1), 0), vector.sum, x)
     assert_named("narrow_accumulator", "float16", x.cumsum(1)[:, -1], vector.sum, x)
+
+
+def test_a_zero_in_a_maximum_is_not_taken_for_unwritten_output():
+    assert_named("unmasked_tail", "zero", np.zeros(48), vector.reduce_max, -abs(X))
+
+
+def test_a_layer_norm_with_other_rows_means():
+    x, beta = widen(X) + np.arange(48)[:, None] % 3, Y[0]
+    device = (x - np.roll(x.mean(1, keepdims=True), 4)) / x.std(1, keepdims=True) * widen(GAMMA) + beta
+    assert_named("wrong_scale", "mean", device, vector.layer_norm, cast(x, "fp16"), GAMMA, beta)
+
+
+def test_an_unknown_formula_is_told_from_noise():
+    x = widen(X)
+    assert_named("wrong_formula", "function of its operand", x / (1 + np.exp(-3 * x)), vector.gelu, X)
+    assert_named(None, "grow with the values", widen(vector.gelu(X)) * (1 + widen(Y) / 8), vector.gelu, X)
 
 
 def test_lerp_faults():

@@ -92,8 +92,8 @@ def layouts(invocation: Invocation) -> Iterator[Guess]:
 
 def output_layouts(mismatch: Mismatch) -> Iterator[Guess]:
     expected, image_rank = mismatch.expected, mismatch.invocation.call.roles.image_rank if mismatch.invocation else 0
-    if np.count_nonzero(mismatch.wrong) < expected.size / 4:
-        return
+    if mismatch.wrong.flat[0] or np.count_nonzero(mismatch.wrong) < expected.size / 4:
+        return  # every layout moves most elements, but not the first
     for layout, blocked in _layouts_for(expected, "image" if image_rank else "matrix").items():
         cause = Cause.FRACTAL_OUTPUT if blocked else Cause.TRANSPOSED_OUTPUT
         explanation = "The output is transposed" if layout == "transposed" else f"The output is in layout {layout}"

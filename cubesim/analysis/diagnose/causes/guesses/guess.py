@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,12 +10,15 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Patch, values_at
+from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
+from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.arrays import format_of
 from cubesim.formats.convert import cast, widen
 from cubesim.formats.mx import MXArray
 from cubesim.hardware.sparsity import SparseWeights
 from cubesim.ops.invocation import Invocation
+from cubesim.ops.plan import Call
+from cubesim.ops.products import Head, Product
 from cubesim.ops.traits import Arguments
 
 _SMALL_OUTPUT, _SMALL_WORK = 1 << 18, 1 << 24
@@ -37,6 +40,7 @@ class Guess:
     weight: float = 1
     freedom: float = 0
     second_choice: bool = False
+    stated: bool = False
     keeps_form: bool = True  # only values change, so the changed call's products tell all
 
     def result(self, invocation: Invocation) -> Any:
@@ -69,15 +73,16 @@ class Guess:
         by_experts = self.cause is Cause.WRONG_BATCH and any(
             each.label.kind == "expert" for each in mismatch.products[:1]
         )
+        cause = Cause.WRONG_EXPERT if by_experts else self.cause
         return Hypothesis(
-            Cause.WRONG_EXPERT if by_experts else self.cause,
+            cause,
             self.explanation,
             predict,
-            "",
-            self.freedom,
-            final,
-            precision,
-            self.second_choice,
+            freedom=self.freedom,
+            final=final,
+            precision=precision,
+            second_choice=self.second_choice,
+            stated=self.stated,
         )
 
 
@@ -86,38 +91,39 @@ class _Variant:
 
     def __init__(self, mismatch: Mismatch, guess: Guess, changes: Callable[[], Arguments]) -> None:
         self.mismatch, self.guess, self.changes = mismatch, guess, changes
-        invocation, size = mismatch.invocation, mismatch.expected.size
-        plain = guess.keeps_form and not guess.run and invocation is not None
-        small = size <= _SMALL_OUTPUT and invocation is not None and size * invocation.plan.depth <= _SMALL_WORK
-        self.by_products = plain and not small and bool(mismatch.products) and invocation.call.tape is None  # type: ignore[union-attr]
-        self.unrounded = plain and small  # type: ignore[union-attr]
+        self.by_products = self.unrounded = False
+        if guess.keeps_form and not guess.run and (invocation := mismatch.invocation):
+            size = mismatch.expected.size
+            self.unrounded = size <= _SMALL_OUTPUT and size * invocation.plan.depth <= _SMALL_WORK
+            self.by_products = not self.unrounded and bool(mismatch.products) and invocation.call.tape is None
 
-    @cached_property
-    def invocation(self) -> Invocation:
+    def at(self, patch: Patch) -> np.ndarray | None:
+        held = self.mismatch.held
+        if self not in held:
+            if any(each.guess is not self.guess for each in held):
+                held.clear()
+            held[self] = self._call() if self.by_products else self._whole()
+        if not self.by_products:
+            return None if held[self] is None else values_at(held[self], patch.points)
+        if patch.matrix.form is None or not (form := product_at(held[self], patch.matrix.number)):
+            return None
+        return patch.unrounded + replace(patch, matrix=replace(patch.matrix, form=form)).total - patch.total
+
+    def _call(self) -> Call:
         assert self.mismatch.invocation
-        return self.mismatch.invocation.changed(**self.changes())
+        return self.mismatch.invocation.changed(**self.changes()).call
 
-    @cached_property
-    def whole(self) -> np.ndarray | None:
+    def _whole(self) -> np.ndarray | None:
         if self.guess.run:
             result = self.guess.run()
         else:
-            call = self.invocation.call
+            call = self._call()
             result = call.accumulators() if self.unrounded and call.accumulators else call.run()
-            del self.invocation  # its operands are needed no more
-        return np.asarray(result) if np.size(result) == self.mismatch.expected.size else None
+        return np.atleast_1d(result) if np.size(result) == self.mismatch.expected.size else None
 
-    def at(self, patch: Patch) -> np.ndarray | None:
-        if not self.by_products:
-            return None if self.whole is None else values_at(self.whole, patch.points)
-        if patch.matrix.form is None or (matrix := self.matrix(patch.matrix.number)) is None:
-            return None
-        return patch.unrounded + replace(patch, matrix=matrix).total - patch.total
 
-    def matrix(self, number: int) -> Matrix | None:
-        products, own = self.invocation.call.products, self.mismatch.products[number]
-        form = next(islice(products(), number, None), None) if products else None
-        return replace(own, form=form) if form else None
+def product_at(call: Call, number: int) -> Product | Head | None:
+    return next(islice(call.products(), number, None), None) if call.products else None
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,12 @@ def _stated(invocation: Invocation) -> Iterator[Guess]:
     def guess(mistake: Mistake) -> Guess:
         run = partial(invocation.result_of, mistake) if mistake.run else None
         return Guess(
-            Cause[mistake.cause.upper()], mistake.explanation, partial(dict, mistake.changes), run, keeps_form=False
+            Cause[mistake.cause.upper()],
+            mistake.explanation,
+            partial(dict, mistake.changes),
+            run,
+            stated=True,
+            keeps_form=False,
         )
 
     return map(guess, invocation.call.mistakes(invocation.plan, invocation.with_defaults))

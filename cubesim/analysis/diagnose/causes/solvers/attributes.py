@@ -9,7 +9,8 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Guess
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simplest
-from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms, values_at
+from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
+from cubesim.analysis.diagnose.subject import values_at
 from cubesim.errors import CubeSimError
 
 _STEPS = 8
@@ -46,7 +47,7 @@ def _solve(patch: Patch, name: str, value: float) -> float | None:
     def at(number: float) -> np.ndarray:
         assert patch.mismatch.invocation
         return finite(
-            values_at(np.asarray(patch.mismatch.invocation.changed(**{name: number}).reference()), patch.points)
+            values_at(np.atleast_1d(patch.mismatch.invocation.changed(**{name: number}).reference()), patch.points)
             / patch.slack
         )
 

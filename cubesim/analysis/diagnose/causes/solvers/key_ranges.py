@@ -14,7 +14,7 @@ from cubesim.formats.blocks import in_blocks
 from cubesim.formats.convert import widen
 from cubesim.ops.products import Head, dots
 
-_MOST_TERMS = 1 << 21
+_MOST_TERMS = 1 << 19
 _SIDES = {"keys": (True, False), "values": (False, True), "keys and values": (True, True)}
 
 

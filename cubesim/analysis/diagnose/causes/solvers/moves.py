@@ -7,8 +7,9 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, values_at
+from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
 from cubesim.analysis.diagnose.causes.solvers.foreign_blocks import MATRIX_CAUSES
+from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.blocks import blocks
 from cubesim.formats.catalog import FLOAT32, FLOAT64
 from cubesim.formats.convert import widen

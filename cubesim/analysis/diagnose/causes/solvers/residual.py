@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.guesses.guess import product_at
 from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms, spread
@@ -30,8 +30,7 @@ def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
     ones = np.broadcast_to(
         np.ones((), mismatch.invocation.arguments[name].dtype), mismatch.invocation.arguments[name].shape
     )
-    products = mismatch.invocation.changed(**{name: ones}).call.products
-    form = next(islice(products(), matrix.number, None)) if products else None
+    form = product_at(mismatch.invocation.changed(**{name: ones}).call, matrix.number)
     assert isinstance(form, Product)
     wrong = matrix.view(mismatch.wrong).any(1)
     if wrong.all():

@@ -9,7 +9,8 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, runs, simplest
-from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Patch, finite, rms, values_at
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Patch, finite, rms
+from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.mx import MXArray
 

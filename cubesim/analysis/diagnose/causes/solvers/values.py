@@ -9,8 +9,9 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, values_at
+from cubesim.analysis.diagnose.causes.mismatch import Patch, finite
 from cubesim.analysis.diagnose.causes.solvers.scalings import common_ratio
+from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT64, FORMATS, Rounding
 from cubesim.formats.convert import cast, convert, widen
@@ -138,6 +139,8 @@ def _integer_casts(patch: Patch) -> Iterator[Hypothesis]:
     for narrow in (FLOAT16, BFLOAT16):
         through = partial(lambda step, patch: convert(patch.unrounded, step, to=FLOAT64), Conversion(narrow))
         yield Hypothesis(Cause.OUTPUT_PRECISION, f"The result passed through {narrow}", through)
+        away = partial(lambda through, patch: widen(cast(through(patch), format, rounding="away")), through)
+        yield Hypothesis(Cause.ROUNDING_MODE, f"The result passed through {narrow}, and ties went away from zero", away)
 
 
 def activations(patch: Patch) -> Iterator[Hypothesis]:

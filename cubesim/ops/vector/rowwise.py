@@ -203,8 +203,8 @@ def padded_lengths(length: int) -> list[int]:
 
 
 def shortened_lengths(length: int) -> list[int]:
-    """What is left of a row without its last partial block, or with only its first block."""
-    kept = {each for block in _BLOCKS for each in (length - length % block, block)}
+    """What is left of a row without its last block, or with only its first block or half."""
+    kept = {length // 2, *(each for block in _BLOCKS for each in ((length - 1) // block * block, block))}
     return sorted((each for each in kept if 0 < each < length), reverse=True)
 
 

@@ -116,5 +116,5 @@ def _own(patch: Patch, result: Fit) -> np.ndarray:
     # A value that lay on a tie of some inner rounding, or on a limit, may miss by as much as the fault is large.
     errors = abs(patch.error)
     surrounded = (np.fmin(*shares) >= 0.9) & (errors <= 2 * errors[explained].max(initial=0))
-    own, near = explained & likely | patch.wrong & surrounded, patch.wrong & result.near
+    own, near = explained & likely | patch.wrong & surrounded, patch.wrong & result.near & likely
     return own | near if np.count_nonzero(near & ~own) <= _STRAGGLERS * np.count_nonzero(own) else own

@@ -90,7 +90,7 @@ def test_an_int32_sum_that_wraps():
 
 def test_casts_and_quantisers():
     x = widen(normal("fp16", 64, 128, std=20)).astype(np.float32)
-    assert_named("truncated_output", "zero", cast(x, "e4m3", rounding="truncate"), cubesim.cast, x, "e4m3")
+    assert_named("truncated_output", "truncated", cast(x, "e4m3", rounding="truncate"), cubesim.cast, x, "e4m3")
     assert_named("rounding_mode", "away", cast(x, "bf16", rounding="away"), cubesim.cast, x, "bf16")
     assert_named("rounding_mode", "half", np.floor(x + 0.5), cubesim.fixpipe, x, "int8", scale=1.0)
     assert_named("wrong_scale", "multiplied", np.rint(x * 0.001), cubesim.quantize, x, 0.001)

@@ -17,7 +17,8 @@ from cubesim.hardware.lookup import get_chip
 from cubesim.ops.invocation import bind
 from cubesim.ops.plan import Call
 from cubesim.ops.rivals import rival_chips
-from cubesim.torch.dispatch import Arguments, Dispatcher, Keywords
+from cubesim.torch.dispatch import Arguments, Dispatcher, Keywords, linear_operands
+from cubesim.torch.routes import LINEAR, Route
 from cubesim.torch.settings import Settings, matching_patterns
 from cubesim.torch.table import Lowering, OperatorCall
 from cubesim.torch.trace import Trace
@@ -34,15 +35,13 @@ class Choosing(Dispatcher):
         self.offered: dict[str, None] = {}
         self._choice, self._row_parallel = choice, row_parallel
 
-    def run(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if func in (_aten.mm.default, _aten.addmm.default) and self._is_row_parallel():
+    def simulate(self, func: Any, route: Route, args: Arguments, kwargs: Keywords) -> Any:
+        if route.name in ("linear", "mm", "addmm") and self._is_row_parallel():
             self.offered |= dict.fromkeys(_RANKS)
-            if self._choice in _RANKS and args[-1].shape[0]:
-                return self._all_reduced(_RANKS[self._choice], *args)
-        return super().run(func, args, kwargs)
-
-    def sees_every_operator(self) -> bool:
-        return True
+            x, weight, bias = linear_operands(route, args)
+            if self._choice in _RANKS and x.shape[-1]:
+                return self._all_reduced(_RANKS[self._choice], x, weight, bias)
+        return super().simulate(func, route, args, kwargs)
 
     def prepare(self, lowering: Lowering) -> list[Call]:
         calls = lowering.prepare()
@@ -57,12 +56,12 @@ class Choosing(Dispatcher):
         is_linear = self.role is not None and self.role.endswith("linear")
         return is_linear and bool(matching_patterns(self.trace.modules.locate()[0], self._row_parallel))
 
-    def _all_reduced(self, ranks: int, *operands: Tensor) -> Tensor:
+    def _all_reduced(self, ranks: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Each rank multiplies its share of K and rounds. A ring adds these in the same type, and then the bias."""
-        *bias, x, w = operands
-        run = super().run
-        shares = [run(_aten.mm.default, (x[:, ks], w[ks]), {}) for ks in blocks(len(w), ceil_div(len(w), ranks))]
-        return reduce(lambda total, each: run(_aten.add.Tensor, (total, each), {}), [*shares, *bias])
+        k, linear = x.shape[-1], partial(super().simulate, _aten.linear.default, LINEAR)
+        terms = [linear((x[..., ks], weight[:, ks], None), {}) for ks in blocks(k, ceil_div(k, ranks))]
+        terms += [] if bias is None else [bias]
+        return reduce(lambda total, each: self.run(_aten.add.Tensor, (total, each), {}), terms)
 
 
 def _choices(call: OperatorCall) -> Iterator[tuple[str, Callable[[], Any]]]:

@@ -1,5 +1,7 @@
 """Below autograd, where every forward and backward operator passes: send what the table has to the chip."""
 
+from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _LINEAR = torch.ops.aten.linear.default
+_FEW_ROWS = 6
 
 
 class Simulated(NamedTuple):
@@ -71,14 +74,14 @@ class Dispatcher(TorchDispatchMode):
             return self._in_torch(func, route, args, kwargs, reason if route.entry.on_cube else "")
         if route.mutates and func.namespace == "aten":
             return self._write(func, route, args, kwargs)
-        return self._simulate(func, route, args, kwargs)
+        return self.simulate(func, route, args, kwargs)
 
     def run_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The same result as from the operators that torch would call, for contiguous operands of one float type."""
-        return self._simulate(_LINEAR, LINEAR, (x, weight, bias), {})
+        return self.simulate(_LINEAR, LINEAR, (x, weight, bias), {})
 
-    def sees_every_operator(self) -> bool:
-        """Whether it has anything to do for those that torch computes exactly."""
+    def needs_exact_operators(self) -> bool:
+        """Whether it has anything to do for the copies, casts, adds and multiplies that torch computes."""
         return bool(self.trace.shadows) or self.trace.settings.chip.saturate or self.log is not None
 
     def run_own_operator(self, operator: Operator[Any], args: Arguments, kwargs: Keywords) -> Any:
@@ -130,7 +133,8 @@ class Dispatcher(TorchDispatchMode):
                 (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
         return tuple(targets) if len(targets) > 1 else targets[0]
 
-    def _simulate(self, func: Any, route: Route, args: Arguments, kwargs: Keywords) -> Any:
+    def simulate(self, func: Any, route: Route, args: Arguments, kwargs: Keywords) -> Any:
+        """Run an operator by its entry in the table."""
         trace, entry = self.trace, route.entry
         assert entry is not None
         settings, role = trace.settings, self.role if entry.on_cube else None
@@ -138,8 +142,7 @@ class Dispatcher(TorchDispatchMode):
         try:
             plain = lowering = entry.lower(settings, *args, **kwargs)
             if settings.quantisation is not None and role == settings.quantisation.role:
-                *bias, x, w = args
-                lowering = quantised_linear(settings, self.weights, *(args if route is LINEAR else (x, w.T, *bias)))
+                lowering = quantised_linear(settings, self.weights, *linear_operands(route, args))
             calls = self.prepare(lowering)
             results = [as_tensors(call.run()) for call in calls]
             result = lowering.finish(*results)
@@ -163,15 +166,29 @@ class Dispatcher(TorchDispatchMode):
         assert shadows is not None and entry is not None
         if entry.on_cube and route.name != "lerp":
             # cubesim's references read 16-bit weights as they are, where torch would need a float64 copy.
-            local = accumulated = _references(lowering)
-            if shadow_args := shadows.substitute(args):
-                accumulated = _references(entry.lower(self.trace.settings, *shadow_args, **kwargs))
+            lower, shadow_args = partial(entry.lower, self.trace.settings, **kwargs), shadows.substitute(args)
+            if shadow_args is None:
+                local = accumulated = _references(lowering)
+            elif route is LINEAR and _has_few_rows(args[0]) and all(map(is_, shadow_args[1:], args[1:])):
+                # With few rows, reading the weights is the cost, so read them once for both.
+                (both,) = _references(lower(torch.stack([args[0], shadow_args[0]]), *args[1:]))
+                local, accumulated = [both[0]], [both[1]]
+            else:
+                local, accumulated = _references(lowering), _references(lower(*shadow_args))
             for x, value in zip(tensors_in([result]), accumulated, strict=True):
                 shadows.attach(x, value)
             return local
         unrounded = shadows.unrounded(func, args, kwargs)
         shadows.follow(func, args, kwargs, lambda: result)
         return unrounded
+
+
+def linear_operands(route: Route, args: Arguments) -> Arguments:
+    """The input, weight [n, k] and bias of a product that has the role of a linear layer."""
+    if route is LINEAR:
+        return args
+    *bias, x, w = args
+    return x, w.T, bias[0] if bias else None
 
 
 def as_tensors(result: Any) -> Any:
@@ -184,6 +201,10 @@ def as_tensors(result: Any) -> Any:
 def _references(lowering: Lowering) -> list[Tensor]:
     calls: list[Call] = lowering.prepare()
     return tensors_in([lowering.finish(*(as_tensors(call.reference()) for call in calls))])
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    return x.ndim <= 3 and x.shape[:-1].numel() <= _FEW_ROWS
 
 
 def _outputs(func: Any, args: Arguments, kwargs: Keywords, result: Any) -> list[Tensor]:

@@ -25,7 +25,12 @@ _INSTRUCTIONS: _Operators = {
     "log2": vector.log2,
     "erf": vector.erf,
 }
-_ACTIVATIONS: _Operators = {"silu": vector.silu, "sigmoid": vector.sigmoid, "tanh": vector.tanh, "leaky_relu": vector.leaky_relu}
+_ACTIVATIONS: _Operators = {
+    "silu": vector.silu,
+    "sigmoid": vector.sigmoid,
+    "tanh": vector.tanh,
+    "leaky_relu": vector.leaky_relu,
+}
 _ARITHMETIC: _Operators = {"add": vector.add, "sub": vector.sub, "mul": vector.mul, "div": vector.divide}
 
 

@@ -33,14 +33,9 @@ _ADDMMS = {torch.addmm, Tensor.addmm, _aten.addmm.default}
 _LAYERS = _RUN_LAYERS | _LINEARS | _ATTENTIONS | _MATMULS | _ADDMMS | {torch.lstm}
 
 # Most calls of a decoding step are these, which the dispatcher would only hand back to torch.
-_MOVES = (
-    "view reshape transpose permute unsqueeze squeeze expand contiguous chunk split __getitem__ to float type_as neg"
-)
-_SHORTCUTS: dict[Any, str] = {
-    **{getattr(Tensor, name): "" for name in _MOVES.split()},
-    **{getattr(Tensor, name): name for name in ("add", "sub", "mul", "pow")},
-    torch.cat: "",
-}
+_VIEWS = {getattr(Tensor, name) for name in ("view", "transpose", "permute", "unsqueeze", "squeeze", "expand", "split")}
+_COPIES = {getattr(Tensor, name) for name in ("reshape", "contiguous", "__getitem__", "to", "float", "type_as", "neg")}
+_ARITHMETIC = {getattr(Tensor, name): name for name in ("add", "sub", "mul", "pow")}
 _PLAIN = (Tensor, Parameter)
 
 
@@ -48,7 +43,7 @@ class Layers(TorchFunctionMode):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self._dispatcher, self._trace = dispatcher, dispatcher.trace
-        self._takes_shortcuts = not dispatcher.sees_every_operator()
+        self._shortcuts = _VIEWS if dispatcher.needs_exact_operators() else {*_VIEWS, *_COPIES, torch.cat, *_ARITHMETIC}
         self._quantises = self._trace.settings.quantisation is not None
         self._weights: WeakSet[UntypedStorage] = WeakSet()
 
@@ -60,9 +55,9 @@ class Layers(TorchFunctionMode):
             self._weights.add(args[0].untyped_storage())  # to know its views: under inference_mode they have no base
         if torch.is_autocast_enabled("cpu"):
             return _call(func, args, kwargs)
-        name = _SHORTCUTS.get(func)
-        if name is None or "out" in kwargs or not self._can_skip_dispatcher():
+        if func not in self._shortcuts or "out" in kwargs or not _can_skip_dispatcher():
             return func(*args, **kwargs)
+        name = _ARITHMETIC.get(func)
         if name and (kwargs or len(args) != 2 or not is_exact(name, args, kwargs)):
             return func(*args, **kwargs)
         mode = _pop_torch_dispatch_stack(None)
@@ -73,12 +68,6 @@ class Layers(TorchFunctionMode):
             return result
         finally:
             _push_on_torch_dispatch_stack(mode)
-
-    def _can_skip_dispatcher(self) -> bool:
-        """Another mode must see every operator, and `torch.compile` would compile whatever runs outside ours."""
-        if not self._takes_shortcuts or torch.is_grad_enabled():  # it also tells which module made each autograd node
-            return False
-        return _len_torch_dispatch_stack() == 1 and not get_eval_frame_callback()
 
     def _layer(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _LINEARS or func in _ATTENTIONS:
@@ -116,7 +105,7 @@ class Layers(TorchFunctionMode):
             with torch.autocast("cpu", enabled=False):
                 return self._linear(input, self._cast_weight(weight, dtype), bias)
         role = self._trace.linear_role()
-        if self._can_skip_dispatcher() and _is_one_product(input, weight, bias):
+        if _can_skip_dispatcher() and _is_one_product(input, weight, bias):
             mode = _pop_torch_dispatch_stack(None)
             try:
                 return self._as(role, self._dispatcher.run_linear, input, weight, bias)
@@ -148,6 +137,14 @@ class Layers(TorchFunctionMode):
             return function(*args, **kwargs)
         finally:
             self._dispatcher.role = outer
+
+
+def _can_skip_dispatcher() -> bool:
+    """Not while it has to tell which module made each autograd node, or another mode must see every operator.
+
+    Nor under `torch.compile`, which would compile whatever runs outside it.
+    """
+    return not torch.is_grad_enabled() and _len_torch_dispatch_stack() == 1 and not get_eval_frame_callback()
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

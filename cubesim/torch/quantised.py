@@ -59,7 +59,7 @@ def quantised_linear(
     b, b_scale = cache.get(weight, how.scheme, lambda: _quantised_weight(how, chip, as_array(weight, "weight")))
 
     def finish(y: Tensor) -> Tensor:
-        return y.to(dtype).resize_(*batch, n)
+        return (y if y.dtype is dtype else y.to(dtype)).resize_(*batch, n)
 
     if how.mx_formats:
         a = _in_mx(rows, how.mx_formats[0], how.mx_scale_alg)

@@ -46,7 +46,9 @@ class Spread(Printable):
     @property
     def largest(self) -> Shift:
         """Each figure's maximum over the choices."""
-        return Shift("any", *(max((getattr(row, name) for row in self.rows), default=0.0) for name in Shift._fields[1:]))
+        return Shift(
+            "any", *(max((getattr(row, name) for row in self.rows), default=0.0) for name in Shift._fields[1:])
+        )
 
     def to_dict(self) -> dict[str, Any]:
         rows = [row._asdict() for row in self.rows]

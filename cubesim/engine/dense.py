@@ -1,4 +1,4 @@
-"""Matrix products of arrays, in one pass over K or by a K schedule."""
+"""Matrix products of arrays."""
 
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -25,7 +25,7 @@ def prepare(
     recipe: Recipe, a: np.ndarray, b: np.ndarray, c: np.ndarray | None, out: np.ndarray, scales: Scales | None = None
 ) -> Product:
     """The product that `multiply` runs, for any arrays of these shapes, strides and dtypes. `out` is not empty."""
-    return _product(
+    return product_for(
         recipe,
         (a.shape, a.strides, a.dtype),
         (b.shape, b.strides, b.dtype),
@@ -36,7 +36,8 @@ def prepare(
 
 
 @lru_cache(maxsize=512)
-def _product(recipe: Recipe, *layouts: Any) -> Product:
+def product_for(recipe: Recipe, *layouts: Any) -> Product:
+    """From the shape, strides and dtype of a, b, c or None, out, and any scales."""
     a, b, c, out, *scale_arrays = [layout and Strided(*layout) for layout in layouts]
     scales = scale_arrays or None
     batch = out.shape[:-2]

@@ -28,6 +28,7 @@ Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], int]  # an array's s
 _BUFFER_BYTES = 1 << 15
 _CHUNK_ELEMENTS = 1 << 14
 _TRANSPOSED_WIDTH = 64
+_PREFETCH_BYTES = 2048
 _NARROW = 8  # rows up to this long are run end to end as one
 _PIECES = 64  # at least, as far as there are chunks
 _PIECE_ELEMENTS = 1 << 20
@@ -261,6 +262,7 @@ def _read(row: Pointer, repeats: Value, column: Value, left: Value, lanes: int) 
         with contiguous, branch(left >= lanes, likely=True) as (whole, last):
             with whole:
                 result.value = (row + column).load(lanes)
+                (row + (column + _PREFETCH_BYTES // row.type.size)).prefetch()
             with last:
                 result.value = (row + column).load(lanes, _first(left, lanes))
     return result.value

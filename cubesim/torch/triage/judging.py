@@ -21,7 +21,7 @@ from cubesim.torch.tensors import tensors_in
 from cubesim.torch.triage.apis import CAST
 from cubesim.torch.triage.readings import Forward, Reading
 from cubesim.torch.triage.records import Question
-from cubesim.torch.triage.running import Loader, Results, Run, Unreadable, paired
+from cubesim.torch.triage.running import Loader, Results, Run, Unanswerable, paired
 
 VERDICTS = ("exact", "rounding", "unjudged", "bug")
 ONLY_RESHAPED = "The record holds only the reshape that ends the call."
@@ -34,7 +34,7 @@ _PICKS = {"topk": (2, -1), "sort": (1, -1), "argsort": (1, -1)} | dict.fromkeys(
     ("max", "min", "argmax", "argmin"), (1, None)
 )
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_WIDESPREAD = 0.25  # of the elements that are not zero
+
 
 
 class Answer(NamedTuple):
@@ -57,13 +57,15 @@ def answer(question: Question, settings: Settings) -> Answer:
             answers.append(found := _under(reading, question, load, settings))
             if found.verdict in ("exact", "rounding"):
                 return found
-    except Unreadable as error:
+    except Unanswerable as error:
         return Answer("unjudged", str(error))
     bugs = [each for each in answers if each.verdict == "bug"]
     if not bugs:
         return answers[0]
-    bug = min(bugs, key=_wrong_share) if question.doubt else bugs[0]
-    return Answer("unjudged", question.doubt) if question.doubt and _wrong_share(bug) > _WIDESPREAD else bug
+    if (doubt := question.doubt) is None:
+        return bugs[0]
+    bug = min(bugs, key=_wrong_share)
+    return Answer("unjudged", doubt.reason) if _wrong_share(bug) > doubt.share else bug
 
 
 def _is_only_reshaped(question: Question, load: Loader) -> bool:
@@ -71,7 +73,7 @@ def _is_only_reshaped(question: Question, load: Loader) -> bool:
     term = question.readings[0][0]
     match term.output_gradients, question.recorded:
         case [given], [passed] if term.inputs is None and given and passed:
-            reshaped = given.shape != passed.shape or term.forward.in_place or term.forward.kwargs.get("inplace")
+            reshaped = given.shape != passed.shape or term.forward.in_place 
             if reshaped and math.prod(given.shape) == math.prod(passed.shape):
                 return _same_bits(load(given).flatten(), load(passed).flatten())
     return False
@@ -83,7 +85,7 @@ def _under(reading: Reading, question: Question, load: Loader, settings: Setting
         results = run.results(reading)
         judge = _Judge(reading, run, results, load, settings)
         answers = [judge(load(x), at)._replace(tensor=x.file_name) for x, at in paired(question.recorded, results)]
-    except Unreadable:
+    except Unanswerable:
         raise
     except CubeSimError as error:
         return Answer("unjudged", str(error))
@@ -111,11 +113,15 @@ class _Judge:
         if _same_bits(recorded, result):
             return _EXACT
         found = self._of_difference(recorded, result, at)
-        if found.verdict == "bug":
-            with suppress(CubeSimError):  # torch has no such operator
-                if (plain := self._in_torch(False)[at]) is not None and _same_bits(recorded, plain.detach()):
-                    return Answer("rounding", "These are the bits that torch gives on a CPU.")
+        if found.verdict == "bug" and (plain := self._plain(at)) is not None and _same_bits(recorded, plain):
+            return Answer("rounding", "These are the bits that torch gives on a CPU.")
         return found
+
+    def _plain(self, at: int) -> Tensor | None:
+        with suppress(CubeSimError):  # torch has no such operator
+            if (result := self._in_torch(False)[at]) is not None:
+                return result.detach()
+        return None
 
     def _of_difference(self, recorded: Tensor, result: Tensor, at: int) -> Answer:
         log = self._run.log
@@ -130,7 +136,12 @@ class _Judge:
         if result.is_floating_point() and may_round:
             if (reference := self._in_torch(True)[at]) is None:
                 raise invalid("it has no result in float64")
-            return _of_diagnosis(diagnose(recorded, expected=result, reference=reference.detach()))
+            diagnosis = diagnose(recorded, expected=result, reference=reference.detach())
+            # With no operator there are no other routes to try, but torch's own kernel is one.
+            if not diagnosis.passed and (plain := self._plain(at)) is not None and plain.dtype == recorded.dtype:
+                other = diagnose(recorded, expected=plain, reference=reference.detach())
+                diagnosis = other if other.passed else diagnosis
+            return _of_diagnosis(diagnosis)
         if log:
             raise invalid("it rounds float arithmetic to integers in a way that cubesim cannot follow")
         return self._of_move(recorded, result)

@@ -12,10 +12,12 @@ import torch
 
 from cubesim.errors import invalid
 from cubesim.files.msprobe import DumpedCall, DumpedTensor
+from cubesim.json_fields import typed
 from cubesim.torch.tensors import HALVES
 from cubesim.torch.triage.apis import CAST, CASTS, LINEAR_THEN_BIAS, plain_form
 
 _ARITHMETIC = re.compile(r"\w+\.(__r?)?(add|sub|mul|div|truediv)(__)?")
+_TAKES_INPLACE = re.compile(r"Functional\.(\w*lu6?|hard\w+|threshold|mish)")
 _NO_ARITHMETIC_KEYWORDS = ("device", "out", "memory_format", "layout", "pin_memory", "non_blocking", "requires_grad")
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
@@ -75,14 +77,15 @@ def forward_of(api: str, call: DumpedCall) -> Forward:
         raise invalid("it returns no tensor")
     if api in CASTS:
         return Forward(CAST, [*args[:1], dtype_of(first)], {}, outputs)
-    given = call.parts.get("kwargs")
+    given = typed(call.parts.get("kwargs", {}), dict, "its input_kwargs")
     kwargs = {
         name: _DTYPES.get(str(x)) if name in ("dtype", "output_dtype") else _restored(x, first)
-        for name, x in (given.items() if isinstance(given, dict) else ())
+        for name, x in given.items()
         if name not in _NO_ARITHMETIC_KEYWORDS
     }
     plain, args = plain_form(api), [_restored(x, first) for x in args]
-    return Forward(plain, args, kwargs, outputs, plain != api or "out" in (given or ()))
+    flagged = kwargs.get("inplace") or (_TAKES_INPLACE.fullmatch(api) and args and args[-1] is True)
+    return Forward(plain, args, kwargs, outputs, bool(plain != api or flagged or "out" in given))
 
 
 def _restored(argument: Any, output: DumpedTensor) -> Any:

@@ -24,8 +24,16 @@ from cubesim.torch.triage.readings import (
 
 _MODULE = re.compile(r"((?:Module|Cell)\..+)\.(forward|backward|parameters_grad)(?:\.(\d+))?")
 _API = re.compile(r"(.+)\.(\d+)\.(forward|backward)")
-_GUESSED = "it differs widely under each usual setting, and the dump has no settings of modules"
-_ACCUMULATED = "it differs widely from this step's gradient, and may hold those of earlier steps"
+class Doubt(NamedTuple):
+    """Why a difference proves no bug, if it is in more than this share of the elements that are not zero."""
+
+    reason: str
+    share: float = 0.25
+
+
+_GUESSED = Doubt("it differs widely under each usual setting, and the dump has no settings of modules")
+_ACCUMULATED = Doubt("it differs widely from this step's gradient, and may hold those of earlier steps")
+_PADDING = Doubt("it differs from an embedding's gradient without padding_idx, which the dump does not give", 0)
 
 
 class Name(NamedTuple):
@@ -63,7 +71,7 @@ class Question(NamedTuple):
 
     recorded: Tensors
     readings: list[Reading]
-    doubt: str = ""  # why a difference all over the tensor proves no bug
+    doubt: Doubt | None = None
 
 
 class Records:
@@ -162,11 +170,12 @@ class Records:
                         uses[use][parameter] = alias
             for use in self._uses[module]:
                 uses[use][parameter] = parameter
-        choices, doubt = [], "" if self._is_first_step else _ACCUMULATED
+        choices, doubt = [], None if self._is_first_step else _ACCUMULATED
         for use, aliases in uses.items():
             forwards, guessed = self._forwards(use)
             wanted = [self._parameter(use, aliases[each]) if each in aliases else None for each in gradients]
-            incoming, doubt = leaves(part_of(self[use.going("backward")], "input")), doubt or guessed
+            incoming = leaves(part_of(self[use.going("backward")], "input"))
+            doubt = _PADDING if guessed and use.kind == "Embedding" else doubt or guessed
             choices.append([Term(each, incoming, _among(wanted, each)) for each in forwards])
         readings = [tuple(each[min(at, len(each) - 1)] for each in choices) for at in range(max(map(len, choices)))]
         return Question(list(gradients.values()), readings, doubt)
@@ -180,13 +189,13 @@ class Records:
             raise invalid("the dump lacks the module's parameters")
         return x
 
-    def _forwards(self, name: Name) -> tuple[list[Forward], str]:
+    def _forwards(self, name: Name) -> tuple[list[Forward], Doubt | None]:
         forward = name.going("forward")
         if only := self._only_call(forward):
-            return list(variants(only)), ""
+            return list(variants(only)), None
         if forward in self.children:
             raise invalid("it is a module whose own arithmetic the dump does not show")
-        return forwards_of(name.kind, self[forward]), _GUESSED if has_settings(name.kind) else ""
+        return forwards_of(name.kind, self[forward]), _GUESSED if has_settings(name.kind) else None
 
     def _only_call(self, module: str) -> Forward | None:
         """The API call that gave the module's output, if it is the only one and takes the module's own tensors."""

@@ -29,8 +29,8 @@ _SIZED = re.compile(r"\w+\.(repeat|tile|expand|broadcast_to|arange|linspace|eye|
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError, OverflowError)
 
 
-class Unreadable(CubeSimError):
-    """A tensor is not to be had, so that no other reading can do better."""
+class Unanswerable(CubeSimError):
+    """No other reading of the record can do better."""
 
 
 class Loader:
@@ -44,7 +44,7 @@ class Loader:
             try:
                 self._loaded[id(x)] = _load(x)
             except (CubeSimError, OSError) as error:
-                raise Unreadable(f"a tensor's file is missing or damaged: {error}") from None
+                raise Unanswerable(f"a tensor's file is missing or damaged: {error}") from None
         return self._loaded[id(x)]
 
 
@@ -141,11 +141,11 @@ class Run:
         given = [x and self._widened(self._load(x)) for x in term.output_gradients or ()]
         if term.inputs is None:
             if outputs[0] is None or (node := outputs[0].grad_fn) is None:
-                raise invalid("it returns its input, so that the gradient recorded for it is an earlier call's")
+                raise Unanswerable("it returns its input, so that the gradient recorded for it is an earlier call's")
             return self._computed(partial(_of_node, node, given))
         pairs = [(x, dy) for x, dy in zip(outputs, given, strict=False) if x is not None and dy is not None]
         inputs = [operands[id(x)] for x in term.inputs if x]
-        if not pairs or not inputs or (outputs[0] is not None and outputs[0].is_leaf):
+        if not pairs or not inputs:
             raise invalid("it has no gradient of its own")
         ends, incoming = zip(*pairs, strict=True)
         found = iter(self._computed(lambda: torch.autograd.grad(ends, inputs, incoming, allow_unused=True)))

@@ -1,7 +1,5 @@
 """Below autograd, where every forward and backward operator passes: send what the table has to the chip."""
 
-from functools import partial
-from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +22,6 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _LINEAR = torch.ops.aten.linear.default
-_FEW_ROWS = 6
 
 
 class Simulated(NamedTuple):
@@ -166,15 +163,9 @@ class Dispatcher(TorchDispatchMode):
         assert shadows is not None and entry is not None
         if entry.on_cube and route.name != "lerp":
             # cubesim's references read 16-bit weights as they are, where torch would need a float64 copy.
-            lower, shadow_args = partial(entry.lower, self.trace.settings, **kwargs), shadows.substitute(args)
-            if shadow_args is None:
-                local = accumulated = _references(lowering)
-            elif route is LINEAR and _has_few_rows(args[0]) and all(map(is_, shadow_args[1:], args[1:])):
-                # With few rows, reading the weights is the cost, so read them once for both.
-                (both,) = _references(lower(torch.stack([args[0], shadow_args[0]]), *args[1:]))
-                local, accumulated = [both[0]], [both[1]]
-            else:
-                local, accumulated = _references(lowering), _references(lower(*shadow_args))
+            local = accumulated = _references(lowering)
+            if shadow_args := shadows.substitute(args):
+                accumulated = _references(entry.lower(self.trace.settings, *shadow_args, **kwargs))
             for x, value in zip(tensors_in([result]), accumulated, strict=True):
                 shadows.attach(x, value)
             return local
@@ -201,10 +192,6 @@ def as_tensors(result: Any) -> Any:
 def _references(lowering: Lowering) -> list[Tensor]:
     calls: list[Call] = lowering.prepare()
     return tensors_in([lowering.finish(*(as_tensors(call.reference()) for call in calls))])
-
-
-def _has_few_rows(x: Tensor) -> bool:
-    return x.ndim <= 3 and x.shape[:-1].numel() <= _FEW_ROWS
 
 
 def _outputs(func: Any, args: Arguments, kwargs: Keywords, result: Any) -> list[Tensor]:

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from cubesim import vector
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import Format
+from cubesim.formats.convert import cast
 from cubesim.formats.mx import BLOCK_SIZE, MXArray, mx_quantize
-from cubesim.hardware.chip import Chip
+from cubesim.hardware.chip import INTEGER_KINDS, Chip
+from cubesim.ops.matmul.dense import matmul
 from cubesim.ops.matmul.mx import mx_matmul
 from cubesim.ops.quant.matmul import quant_matmul
 from cubesim.ops.vector.dynamic_quant import dynamic_quant
@@ -22,6 +25,8 @@ from cubesim.torch.table import Lowering, one_call
 from cubesim.torch.tensors import is_dense
 
 T = TypeVar("T")
+
+_FEW_ROWS = 16
 
 
 class WeightCache:
@@ -65,10 +70,21 @@ def quantised_linear(
         a = _in_mx(rows, how.mx_formats[0], how.mx_scale_alg)
         return one_call(mx_matmul, a, b, bias, finish=finish, chip=chip, out_dtype=dtype)
     keywords: dict[str, Any] = {"b_scale": b_scale, "kernel": "stock", "chip": chip, "finish": finish}
-    if weight_only:
-        return one_call(quant_matmul, rows, b, bias, group_size=_group_size(how, k), **keywords)
-    codes, a_scale = dynamic_quant(rows, chip=chip)
-    return one_call(quant_matmul, codes, b, bias, a_scale=a_scale, out_dtype=dtype, **keywords)
+    if not weight_only:
+        codes, a_scale = dynamic_quant(rows, chip=chip)
+        return one_call(quant_matmul, codes, b, bias, a_scale=a_scale, out_dtype=dtype, **keywords)
+    size = _group_size(how, k)
+    stock = one_call(quant_matmul, rows, b, bias, group_size=size, **keywords)
+    if len(rows) > _FEW_ROWS or cache.get(weight, len(rows), lambda: stock.prepare()[0].plan.kind in INTEGER_KINDS):
+        return stock
+    # This kernel rebuilds the same 16-bit weights in every call, which with few rows is most of its time.
+    rebuilt = cache.get(weight, "rebuilt", lambda: _rebuilt(b, cast(b_scale, rows.dtype), size, chip))
+    return one_call(matmul, rows, rebuilt, bias, finish=finish, chip=chip, schedule="plain")
+
+
+def _rebuilt(codes: np.ndarray, scales: np.ndarray, group_size: int | None, chip: Chip) -> np.ndarray:
+    each = scales.repeat(group_size, 0)[: len(codes)] if group_size else scales
+    return vector.mul(codes, each, chip=chip, out_dtype=scales.dtype)
 
 
 def _quantised_weight(how: Quantisation, chip: Chip, weight: np.ndarray) -> tuple[Any, np.ndarray | None]:

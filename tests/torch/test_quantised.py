@@ -97,13 +97,14 @@ def test_weight_only_schemes_round_the_weights_alone(options, limit, group, dtyp
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("quant", "codes", "group"), [("w8a16", "int8", None), ("w4a16", "int4", 128)])
-def test_weight_only_schemes_have_the_stock_kernels_bits(quant, codes, group, dtype):
+@pytest.mark.parametrize("chip", ["910b", "950"])
+def test_weight_only_schemes_have_the_stock_kernels_bits(quant, codes, group, dtype, chip):
     layer, x = nn.Linear(256, 64, dtype=dtype), normal(3, 256, dtype=dtype)
     layer.weight.data[0] = 0
-    with torch.no_grad(), simulate(quant=quant, trace=False):
+    with torch.no_grad(), simulate(chip, quant=quant, trace=False):
         result = layer(x)
-    w, scales = cubesim.dynamic_quant(layer.weight.view(64, -1, group or 256), codes)
-    options = {"b_scale": scales.T if group else scales[:, 0], "group_size": group, "kernel": "stock"}
+    w, scales = cubesim.dynamic_quant(layer.weight.view(64, -1, group or 256), codes, chip=chip)
+    options = {"b_scale": scales.T if group else scales[:, 0], "group_size": group, "kernel": "stock", "chip": chip}
     assert_same(result, cubesim.quant_matmul(x, w.reshape(64, 256).T, layer.bias, **options))
     assert_same(result[:, 0], layer.bias[0].expand(3))
 

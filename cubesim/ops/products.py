@@ -65,6 +65,7 @@ class Head:
     hidden: Callable[[np.ndarray], np.ndarray | None]  # by query indices; it broadcasts to [indices, keys]
     bias: Callable[[np.ndarray], np.ndarray] | None = None  # likewise
     label: Label = Label("head")
+    length: int | None = None  # of the sequence, if keys lie past it
 
     def scores(self, rows: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
         """[rows, keys] before the bias and the mask, with the head's own keys or others."""

@@ -212,7 +212,7 @@ class PageTable:
     """Key j of sequence i is row `j % page_size` of page `table[i, j // page_size]`."""
 
     def __init__(self, table: np.ndarray, kv_lengths: Shape, pages: int, page_size: int) -> None:
-        self._table, self._page_size = table.astype(np.int64), page_size
+        self._table, self.page_size = table.astype(np.int64), page_size
         # Entries past a sequence's end are never read, so they may hold anything.
         used = np.arange(table.shape[1]) * page_size < np.array(kv_lengths)[:, None]
         for i, j in np.argwhere(used & ((table < 0) | (table >= pages)))[:1]:
@@ -220,5 +220,5 @@ class PageTable:
 
     def gather(self, cache: np.ndarray, sequence: int, keys: slice) -> np.ndarray:
         """From [pages, page_size, ...] to [keys, ...]."""
-        page, row = np.divmod(np.arange(keys.start, keys.stop), self._page_size)
+        page, row = np.divmod(np.arange(keys.start, keys.stop), self.page_size)
         return bits_of(cache)[self._table[sequence, page], row].view(cache.dtype)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cubesim.formats.blocks import round_up
 from cubesim.formats.convert import widen
 from cubesim.ops.attention.geometry import Tile
 from cubesim.ops.attention.operands import Operands
@@ -22,6 +23,8 @@ def each_head(operands: Operands) -> Iterator[Head]:
 def _head(operands: Operands, tile: Tile) -> Head:
     geometry = operands.geometry
     keys = slice(0, tile.keys if operands.pages or geometry.layout == "TND" else geometry.padded_keys)
+    if operands.pages and operands.mask is None and operands.bias is None:
+        keys = slice(0, round_up(tile.keys, operands.pages.page_size))  # what is left in the last page
     mask, bias = (
         x if x is None else np.broadcast_to(x[0, 0, 0], (tile.extents[3], keys.stop))
         for x in operands.mask_and_bias(tile, keys)
@@ -50,4 +53,5 @@ def _head(operands: Operands, tile: Tile) -> Head:
         hidden,
         None if bias is None else added,
         Label("head", f"batch {batch}, head {key_head * geometry.group + head}"),
+        tile.keys,
     )

@@ -1,7 +1,7 @@
 """What the device may have done, and the test that this must pass on a patch."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -82,6 +82,20 @@ def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
         float(np.fmin(left, 9)),
         float(bits),
     )
+
+
+def explained_lines(patch: Patch, result: Fit) -> Patch | None:
+    """The whole rows or columns that a hypothesis does explain, where a patch straddles two faults."""
+    hits = result.explained & patch.wrong
+    if result.bits < 5 or hits.sum() < max(2 * _GROSS, patch.wrong.sum() / 3):
+        return None
+    rows, columns = ((hits == patch.wrong).all(axis) & hits.any(axis) for axis in (1, 0))
+    core = (
+        replace(patch, rows=patch.rows[rows])
+        if rows.mean() > columns.mean()
+        else replace(patch, columns=patch.columns[columns])
+    )
+    return core if patch.points.size / 3 <= core.points.size < patch.points.size else None
 
 
 def within_noise(patch: Patch) -> bool:

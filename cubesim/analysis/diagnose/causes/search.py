@@ -70,7 +70,7 @@ def find_faults(
     """
     unrounded = expected if unrounded is None else unrounded
     # The mask is borrowed, and the faults' own are kept as bits, since each is as large as an int8 output.
-    mismatch = Mismatch(invocation, device, expected, unrounded, noise, np.require(wrong, bool, "CW"))
+    mismatch = Mismatch(invocation, device, expected, unrounded, noise, np.require(wrong, bool, ["C", "W"]))
     total, everything = int(np.count_nonzero(wrong)), np.packbits(wrong)
 
     def fault(cause: Cause | None, packed: np.ndarray, explanation: str) -> Fault:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.guesses import order
-from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, fit
+from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, explained_lines, fit
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
 from cubesim.analysis.diagnose.causes.solvers import (
     attributes,
@@ -25,6 +25,7 @@ from cubesim.analysis.diagnose.causes.solvers import (
     scalings,
     sparse,
     values,
+    whole_operand,
 )
 from cubesim.errors import CubeSimError
 
@@ -59,6 +60,7 @@ _LAST_RESORTS: tuple[Solver, ...] = (
     narrow_sums.narrow_sums,
     sparse.scattered_indices,
     moves.scattered_runs,
+    whole_operand.misread_operand,
     key_weights.block_weights,
     residual.foreign_padding,
     foreign_blocks.unknown_block,
@@ -193,6 +195,8 @@ class Round:
         if result is None:
             return False
         if not result.holds:
+            if not hypothesis.flexible and (core := explained_lines(patch, result)):
+                return self._try(hypothesis, core)
             if not hypothesis.flexible and result.left < (self.nearest[0].left if self.nearest else _PARTIAL):
                 self.nearest = result, hypothesis, patch
             return False
@@ -232,7 +236,9 @@ class Round:
                 patches = (wide, tight) if tight.points.size < wide.points.size else (wide,)
                 passed += next(([Trial(each, patch)] for patch in patches for each in solver(patch)), [])
                 if len(passed) > len(self.samples) // 2:
-                    yield passed[0]
+                    places = f" That holds in {len(passed)} of the {index + 1} places that were sampled."
+                    found = passed[0].hypothesis
+                    yield replace(passed[0], hypothesis=replace(found, support=found.support + places))
                 if index + 1 - len(passed) >= (len(self.samples) + 1) // 2:
                     break
             if solver is moves.scattered_runs:

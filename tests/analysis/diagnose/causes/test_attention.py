@@ -56,6 +56,12 @@ def test_unmasked_tails():
     assert_named("unmasked_tail", "not masked", kernel(KEY >= 256), attention, Q, K, V, kv_lengths=[200])
 
 
+def test_the_rest_of_the_last_page_is_not_masked():
+    pages, table = [x[0].swapaxes(0, 1)[:256].reshape(4, 64, 2, 64) for x in (K, V)], [[2, 0, 3]]
+    device = attention(Q, *pages, block_table=table, kv_lengths=[192])
+    assert_named("unmasked_tail", "not masked", device, attention, Q, *pages, block_table=table, kv_lengths=[150])
+
+
 def test_a_window_that_is_one_too_wide():
     device = kernel(CAUSAL | (KEY < ROW + 260 - 65))
     assert_named("mask_misaligned", "first visible key lay 1 too early", device, attention, Q, K, V, window=(64, 0))

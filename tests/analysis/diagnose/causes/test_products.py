@@ -91,15 +91,23 @@ def two_faults_of_a_real_kernel(device, a, b):
     assert "k = 192:256 of a was multiplied in place of k = 64:128" in stale.explanation
 
 
-def test_a_real_faulty_output_of_a_910b():
-    """From commit b086b51cb28d of github.com/hicann/catlass, examples/03_gemm/01_fp16_rm_gemm/data."""
-    if not (clone := os.environ.get("CUBESIM_CATLASS")):
-        pytest.skip("CUBESIM_CATLASS does not name a clone of CATLASS with its pull requests")
-    blobs = {"5a897fc2": (1024, 1131), "e0363202": (1024, 1234), "4002b150": (1234, 1131)}
-    data = (subprocess.check_output(["git", "-C", clone, "cat-file", "-p", name]) for name in blobs)
-    two_faults_of_a_real_kernel(
-        *(np.frombuffer(x, "f2").reshape(shape) for x, shape in zip(data, blobs.values(), strict=True))
-    )
+def test_a_sample_of_a_real_faulty_output_of_a_910b(vectors):
+    recording = np.load(vectors / "recordings" / "910b_fp16_gemm.npz")
+    largest, rest = diagnose(recording["device"], matmul, recording["a"], recording["b"]).faults
+    assert (largest.cause, largest.count) == ("unwritten_output", np.count_nonzero(recording["device"] == 0))
+    assert all(448 <= column < 512 for column in recording["columns"][rest.region[1]])
+
+
+if CATLASS := os.environ.get("CUBESIM_CATLASS"):  # a clone of github.com/hicann/catlass, with its pull requests
+
+    def test_a_real_faulty_output_of_a_910b():
+        """From commit b086b51cb28d, examples/03_gemm/01_fp16_rm_gemm/data."""
+        blobs = {"5a897fc2": (1024, 1131), "e0363202": (1024, 1234), "4002b150": (1234, 1131)}
+        data = {
+            subprocess.check_output(["git", "-C", CATLASS, "cat-file", "-p", name]): shape
+            for name, shape in blobs.items()
+        }
+        two_faults_of_a_real_kernel(*(np.frombuffer(x, "f2").reshape(shape) for x, shape in data.items()))
 
 
 def test_the_same_two_faults_rebuilt_on_positive_data():
@@ -138,6 +146,22 @@ def test_two_faults_in_the_same_elements():
 def test_batches_in_the_wrong_order(words, left, right):
     a, b = normal("fp16", 6, 20, 48), normal("fp16", 6, 48, 24)
     assert_named("wrong_batch", words, product(a[list(left)], b[list(right)]), matmul, a, b)
+
+
+def test_a_tail_tile_that_takes_its_fractals_at_the_wrong_stride():
+    a, b = A[:44, :64], B[:64]
+    fractals = np.pad(a[32:], [(0, 4), (0, 0)]).reshape(16, 4, 16).swapaxes(0, 1).reshape(-1, 16)
+    misread = fractals[:48].reshape(4, 12, 16).swapaxes(0, 1).reshape(12, 64)  # 12 rows apart, not 16
+    assert_named("wrong_stride", "Runs of a", product(np.vstack([a[:32], misread]), b), matmul, a, b)
+
+
+def test_nans_in_the_padding_of_some_rows():
+    assert_named("k_padding", "NaN", replaced(SUMS, [3, 4, 21, 50, 77], np.nan), matmul, A, B)
+
+
+def test_an_empty_group_keeps_the_accumulator_of_the_one_before():
+    device = grouped_matmul(A, B, [120, 120, 200], axis="k")[[0, 0, 2]]
+    assert_named("uncleared_accumulator", "empty sum", device, grouped_matmul, A, B, [120, 120, 200], axis="k")
 
 
 def test_the_wrong_expert():

@@ -95,21 +95,27 @@ def encodings(invocation: Invocation) -> Iterator[Guess]:
     if len(integers := [each for each in numbers if _format(each).bits == 4 and _format(each).is_integer]) == 2:
         changes = partial(with_all, tuple(integers), lambda x: (bits_of(x) & 15).view(np.int8))
         yield Guess(Cause.UNSIGNED_OPERAND, "Both operands were read as unsigned", changes, keeps_form=False)
+    small = (*invocation.call.roles.addends, *invocation.call.roles.scales)
+    for buffer in (
+        each for each in buffers_of(invocation) if each.name in small and _format(each) in (FLOAT16, BFLOAT16)
+    ):
+        other = _LOOKALIKES[_format(buffer)]
+        yield buffer.guess(Cause.OPERAND_FORMAT, f"The bits of {buffer.name} were read as {other}", _taken_for, other)
     for format in dict.fromkeys(map(_format, numbers)):
         if other := _LOOKALIKES.get(format):
             for names, chosen in _each_and_all([each for each in numbers if _format(each) == format]):
                 # The cube mixes few formats, so a lone operand keeps its own, as far as that holds the values.
-                change = (
-                    (lambda other, x: x.view(other.dtype))
-                    if len(chosen) > 1 or format.bits == 8
-                    else lambda other, x: cast(x.view(other.dtype), x.dtype)
-                )
+                change = (lambda other, x: x.view(other.dtype)) if len(chosen) > 1 or format.bits == 8 else _taken_for
                 yield Guess(
                     Cause.OPERAND_FORMAT,
                     f"The bits of {names} were read as {other}",
                     partial(with_all, chosen, change, other),
                     keeps_form=False,
                 )
+
+
+def _taken_for(other: Format, x: np.ndarray) -> np.ndarray:
+    return cast(x.view(other.dtype), x.dtype)
 
 
 def _nibbles(buffers: list[Buffer]) -> Iterator[Guess]:

@@ -1,5 +1,6 @@
 """Solve for a range of keys that attention left out or should have, padding included."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,7 +11,7 @@ from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, runs
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, rms
 from cubesim.analysis.diagnose.causes.solvers.k_range import best_range, edge_freedom, running_sums
 from cubesim.analysis.diagnose.causes.solvers.queries import Queries, masked, reweighted
-from cubesim.formats.blocks import in_blocks
+from cubesim.formats.blocks import in_blocks, round_up
 from cubesim.formats.convert import widen
 from cubesim.ops.products import Head, dots
 
@@ -39,48 +40,44 @@ def key_ranges(patch: Patch) -> Iterator[Hypothesis]:
 
 
 def _named_range(few: Queries, sign: int, start: int, stop: int, change: np.ndarray) -> Iterator[Hypothesis]:
-    length, touched = len(few.keys), start + np.flatnonzero(change[:, start:stop].any(0))
-    if not len(touched):
-        return
-    # Keys that these queries say nothing about may go either way: try both the widest and the narrowest range.
-    silent = np.count_nonzero(change, axis=0) == 0
-    widest = (
-        touched[0] - np.argmin(np.append(silent[: touched[0]][::-1], False)),
-        touched[-1] + 1 + np.argmin(np.append(silent[touched[-1] + 1 :], False)),
-    )
-    for start, stop in dict.fromkeys([_most_aligned(touched[0], touched[-1] + 1, *widest, length), widest]):
-        keys, freedom = f"{start}:{stop} of {length}", 4 + edge_freedom(int(start), int(stop), length)
-        predict = reweighted(partial(_with_range, sign, start, stop))
+    length = len(few.keys)
+    for first, end in _readings(np.flatnonzero(change.any(0)), start, stop, length):
+        keys, predict = f"{first}:{end} of {length}", reweighted(partial(_with_range, sign, first, end))
+        paddings = {-few.length % size for size in TILE_SIZES}
         if sign < 0:
-            yield Hypothesis(Cause.DROPPED_KEY_BLOCK, f"Keys {keys} were left out", predict, freedom=freedom)
-        elif sign > 0 and stop - start in {-few.length % size for size in TILE_SIZES} and not stop % TILE_SIZES[0]:
-            explanation = f"The padding after the last key was not masked, and still held keys {keys}"
-            yield Hypothesis(Cause.UNMASKED_TAIL, explanation, predict, freedom=freedom)
+            cause, explanation = Cause.DROPPED_KEY_BLOCK, f"Keys {keys} were left out"
+        elif sign > 0 and end - first in paddings and not end % TILE_SIZES[0]:
+            cause, explanation = Cause.UNMASKED_TAIL, f"The padding was not masked, and still held keys {keys}"
         elif sign > 0:
-            yield Hypothesis(Cause.DOUBLED_K_RANGE, f"Keys {keys} were counted twice", predict, freedom=freedom)
-        elif touched[0] == few.length:
-            explanation = f"Keys {touched[0]}:{stop} of {length}, past the sequence's end, were not masked"
-            yield Hypothesis(
-                Cause.UNMASKED_TAIL, explanation, reweighted(partial(_with_range, 0, touched[0], stop)), freedom=freedom
+            cause, explanation = Cause.DOUBLED_K_RANGE, f"Keys {keys} were counted twice"
+        elif not few.hidden[:, first : few.length].any():
+            cause, explanation = (
+                Cause.UNMASKED_TAIL,
+                f"Keys {few.length}:{end}, past the sequence's end, were not masked",
             )
+            for size in (size for size in TILE_SIZES if end == min(round_up(few.length, size), length)):
+                words = f"The keys past each sequence's end were not masked, up to a multiple of {size}"
+                yield Hypothesis(cause, words, reweighted(partial(masked, partial(_with_tail, size))), freedom=4)
         else:
-            yield Hypothesis(Cause.MASK_IGNORED, f"The mask was ignored for keys {keys}", predict, freedom=freedom)
-    if sign == 0 and touched[0] == few.length:
-        for size in (size for size in TILE_SIZES if touched[-1] + 1 == min(few.length + -few.length % size, length)):
-            mask = partial(
-                lambda size, each: (
-                    each.hidden & ~((each.keys >= each.length) & (each.keys < each.length + -each.length % size))
-                ),
-                size,
-            )
-            explanation = f"The keys past each sequence's end were not masked, up to a multiple of {size}"
-            yield Hypothesis(Cause.UNMASKED_TAIL, explanation, reweighted(partial(masked, mask)), freedom=4)
+            cause, explanation = Cause.MASK_IGNORED, f"The mask was ignored for keys {keys}"
+        yield Hypothesis(cause, explanation, predict, freedom=4 + edge_freedom(first, end, length))
 
 
-def _most_aligned(start: int, stop: int, earliest: int, latest: int, length: int) -> tuple[int, int]:
-    return max(range(earliest, start + 1), key=lambda edge: edge & -edge or length), max(
-        range(stop, latest + 1), key=lambda edge: edge & -edge if edge < length else 1.5
+def _readings(telling: np.ndarray, start: int, stop: int, length: int) -> list[tuple[int, int]]:
+    """The sampled queries tell only of some keys, so a range may reach further: to aligned edges, or all the way."""
+    before, inside, after = np.split(telling, np.searchsorted(telling, [start, stop]))
+    if not len(inside):
+        return []
+    firsts, ends = (
+        range(before.max(initial=-1) + 1, inside[0] + 1),
+        range(inside[-1] + 1, after.min(initial=length) + 1),
     )
+    aligned = max(firsts, key=lambda edge: edge & -edge or length), max(ends, key=lambda edge: edge & -edge)
+    return list(dict.fromkeys([aligned, (firsts[0], ends[-1])]))
+
+
+def _with_tail(size: int, queries: Queries) -> np.ndarray:
+    return queries.hidden & ((queries.keys < queries.length) | (queries.keys >= round_up(queries.length, size)))
 
 
 def _with_range(sign: int, start: int, stop: int, queries: Queries) -> np.ndarray:
@@ -108,19 +105,17 @@ def padded_keys(patch: Patch) -> Iterator[Hypothesis]:
             keys, values = (widen(x[:count]) for x in following.keys_and_values())
             scores, values = queries.head.scores(patch.rows, keys), values[:, patch.columns]
         extra = np.exp(scores - queries.log_sums)
-        return (patch.unrounded + extra @ values) / (1 + extra.sum(1, keepdims=True))
+        return (patch.unrounded + dots(extra, values.T)) / (1 + extra.sum(1, keepdims=True))
 
-    for size in {-few.length % size: size for size in (*TILE_SIZES[::-1], 8) if few.length % size}.values():
-        for source, words in enumerate(("zeros", "the keys that follow in memory")):
-            if (
-                np.square(predict(size, source, few.patch) - few.patch.device).sum()
-                < 0.7 * np.square(few.patch.error).sum()
-            ):
-                explanation = (
-                    f"The {few.length} keys were padded to a multiple of {size} with {words}, "
-                    "and the padding was not masked"
-                )
-                yield Hypothesis(Cause.UNMASKED_TAIL, explanation, partial(predict, size, source), freedom=FITTED / 2)
+    # What follows in memory is another key head's, or with heads inside the sequence, the next sequence's.
+    labels = [each.label.text.rpartition(",")[0] for each in patch.mismatch.products]
+    sources = {0: "zeros"} | dict.fromkeys((1, 2, 4, 8, labels.count(labels[0])), "the keys that follow in memory")
+    sizes = {-few.length % size: size for size in (*TILE_SIZES[::-1], 8) if few.length % size}
+    for size, source in itertools.product(sizes.values(), sources):
+        values = predict(size, source, few.patch)
+        if values is not None and rms(values - few.patch.device) < 0.85 * rms(few.patch.error):
+            explanation = f"The {few.length} keys were padded to a multiple of {size} with {sources[source]}, unmasked"
+            yield Hypothesis(Cause.UNMASKED_TAIL, explanation, partial(predict, size, source), freedom=FITTED / 2)
 
 
 def stale_keys(patch: Patch) -> Iterator[Hypothesis]:

@@ -11,8 +11,15 @@ from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, finite
 from cubesim.analysis.diagnose.causes.solvers.k_range import running_sums
 from cubesim.analysis.diagnose.causes.solvers.queries import Mask, Queries, masked, promising, reweighted
 from cubesim.ops.products import Head
+from cubesim.report.display import counted
 
 _SHIFTS = (1, -1, 2, -2, 16, -16)
+_PARTLY_IGNORED: dict[str, Mask] = {
+    "The mask was ignored": lambda each: np.zeros_like(each.hidden),
+    "The mask was ignored, though the sequence's length was not": lambda each: each.keys >= each.length,
+    "The window's start was ignored": lambda each: each.with_edges(0 * each.first, each.end),
+    "No key after a query's own was hidden": lambda each: each.with_edges(each.first, np.array(each.length)),
+}
 
 
 def other_masks(patch: Patch) -> Iterator[Hypothesis]:
@@ -38,37 +45,48 @@ def _usual_masks(few: Queries) -> Iterator[tuple[Cause, str, Mask]]:
             yield cause, f"A causal mask was aligned to the {corner} corner", causal(lag, own)
     if not few.hidden.any():
         return
-    yield Cause.MASK_IGNORED, "The mask was ignored", lambda each: np.zeros_like(each.hidden)
-    yield (
-        Cause.MASK_IGNORED,
-        "The mask was ignored, though the sequence's length was not",
-        lambda each: each.keys >= each.length,
-    )
-    yield Cause.MASK_IGNORED, "The window's start was ignored", lambda each: each.hidden & (each.keys >= each.first)
-    yield (
-        Cause.MASK_IGNORED,
-        "No key after a query's own was hidden",
-        lambda each: each.hidden & ((each.keys < each.end) | (each.keys >= each.length)),
-    )
+    for explanation, mask in _PARTLY_IGNORED.items():
+        yield Cause.MASK_IGNORED, explanation, mask
     yield Cause.WRONG_MASK, "The mask was inverted", lambda each: ~each.hidden
     for shift in _SHIFTS:
-        explanation = (
-            f"The mask was read {abs(shift)} key{'s' if abs(shift) > 1 else ''} too {'early' if shift > 0 else 'late'}"
-        )
-        yield Cause.MASK_MISALIGNED, explanation, partial(lambda shift, each: np.roll(each.hidden, shift, 1), shift)
-    for size in (size for size in TILE_SIZES if size < len(few.keys)):
-        within = partial(
-            lambda size, each: each.with_edges(each.first, np.minimum(each.end + -each.end % size, each.length)), size
-        )
-        yield Cause.MASK_IGNORED, f"The mask was not applied inside a query's last block of {size} keys", within
-        whole = partial(lambda size, each: each.with_edges(each.first, each.end // size * size), size)
-        yield Cause.DROPPED_KEY_BLOCK, f"Each query's last, partly hidden block of {size} keys was left out", whole
-        start = partial(lambda size, each: each.with_edges(each.first // size * size, each.end), size)
-        yield Cause.MASK_IGNORED, f"The mask was not applied inside a query's first block of {size} keys", start
-        local = partial(lambda size, each: each.hidden[:, each.keys % size], size)
-        yield Cause.MASK_MISALIGNED, f"Every block of {size} keys took the first block's mask", local
-        rows = partial(lambda size, each: np.broadcast_to(each.head.hidden(each.rows % size), each.hidden.shape), size)
-        yield Cause.MASK_MISALIGNED, f"Every block of {size} queries took the first block's mask", rows
+        explanation = f"The mask was read {counted(abs(shift), 'key')} too {'early' if shift > 0 else 'late'}"
+        yield Cause.MASK_MISALIGNED, explanation, partial(_rolled, shift)
+    for size in (size for size in TILE_SIZES if size < len(few.keys) and not few.hides_only_a_tail):
+        for cause, explanation, by_blocks in _BY_BLOCKS:
+            yield cause, explanation.format(size), partial(by_blocks, size)
+
+
+def _rolled(shift: int, queries: Queries) -> np.ndarray:
+    return np.roll(queries.hidden, shift, 1)
+
+
+def _last_block_seen(size: int, queries: Queries) -> np.ndarray:
+    return queries.with_edges(queries.first, np.minimum(queries.end + -queries.end % size, queries.length))
+
+
+def _first_block_seen(size: int, queries: Queries) -> np.ndarray:
+    return queries.with_edges(queries.first // size * size, queries.end)
+
+
+def _last_block_skipped(size: int, queries: Queries) -> np.ndarray:
+    return queries.with_edges(queries.first, queries.end // size * size)
+
+
+def _by_key_in_block(size: int, queries: Queries) -> np.ndarray:
+    return queries.hidden[:, queries.keys % size]
+
+
+def _by_query_in_block(size: int, queries: Queries) -> np.ndarray:
+    return queries.hidden_from(queries.rows % size)
+
+
+_BY_BLOCKS = (
+    (Cause.MASK_IGNORED, "The mask was not applied inside a query's last block of {} keys", _last_block_seen),
+    (Cause.MASK_IGNORED, "The mask was not applied inside a query's first block of {} keys", _first_block_seen),
+    (Cause.DROPPED_KEY_BLOCK, "Each query's last, partly hidden block of {} keys was left out", _last_block_skipped),
+    (Cause.MASK_MISALIGNED, "Every block of {} keys took the first block's mask", _by_key_in_block),
+    (Cause.MASK_MISALIGNED, "Every block of {} queries took the first block's mask", _by_query_in_block),
+)
 
 
 def _moved_edges(few: Queries) -> Iterator[tuple[Cause, str, Mask]]:
@@ -81,12 +99,12 @@ def _moved_edges(few: Queries) -> Iterator[tuple[Cause, str, Mask]]:
     sums = np.stack([running_sums(row * few.values) for row in weights])  # [rows, columns, keys + 1]
     shifts = np.arange(-len(few.keys), len(few.keys))
     for words, moves in (("last", (0, 1)), ("first", (1, 0)), ("first and last", (1, 1))):
+        if moves[0] and not few.first.any():
+            return  # there is no window
         first, end = (
             np.clip(edge[usable] + move * shifts, 0, len(few.keys))
             for edge, move in zip((few.first, few.end), moves, strict=True)
         )
-        if moves[0] and not few.first.any() and moves[1]:
-            continue
         total = np.take_along_axis(masses, end, 1) - np.take_along_axis(masses, first, 1)
         outputs = np.take_along_axis(sums, end[:, None], 2) - np.take_along_axis(sums, first[:, None], 2)
         misfits = np.square(finite(outputs / total[:, None]) - few.target[usable, :, None]).sum((0, 1))

@@ -100,7 +100,7 @@ def _moved(patch: Patch, point: int, offset: int) -> Iterator[Hypothesis]:
     (own, *place), (other, *source) = (
         mismatch.holding(each % mismatch.device.size) for each in (point, point + offset)
     )
-    if other is not own and place == source and other.label.text:
+    if other is not own and place == source and other.label.text and own.k:
         explanation = f"The result of {other.label.text} lies in the place of {own.label.text}"
         yield Hypothesis(
             MATRIX_CAUSES.get(own.label.kind, Cause.WRONG_BATCH),
@@ -110,6 +110,10 @@ def _moved(patch: Patch, point: int, offset: int) -> Iterator[Hypothesis]:
             final=True,
             precision=2.0**-22,
         )
+    if patch.product and not patch.product.k:
+        explanation = f"An empty sum holds the result that belongs {_distance(mismatch, point, offset)}"
+        yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, predict, freedom=2 * FITTED, final=True)
+        return
     repeated = not mismatch.wrong.flat[(point + offset) % mismatch.device.size]
     explanation = (
         f"The elements {'repeat' if repeated else 'hold'} the results that belong {_distance(mismatch, point, offset)}"

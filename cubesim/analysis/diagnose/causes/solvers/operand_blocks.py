@@ -86,7 +86,7 @@ def _pursue(centred: Centred, size: int) -> tuple[np.ndarray, float]:
 
 def _pair_products(left: np.ndarray, right: np.ndarray, counts: np.ndarray) -> np.ndarray:
     lefts, rights = np.nonzero(counts)
-    return dots(np.hstack(left[lefts] * counts[lefts, rights, None, None]), np.hstack(right[rights]))
+    return dots(np.concatenate(left[lefts] * counts[lefts, rights, None, None], 1), np.concatenate(right[rights], 1))
 
 
 def _named_pairs(patch: Patch, counts: np.ndarray, size: int) -> Iterator[Hypothesis]:

@@ -37,7 +37,7 @@ class Queries:
 
     @cached_property
     def hidden(self) -> np.ndarray:
-        return self._hidden(self.rows)
+        return self.hidden_from(self.rows)
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -81,13 +81,10 @@ class Queries:
 
     @cached_property
     def length(self) -> int:
-        """The keys from here on are hidden from every query. Under a causal mask, those are not padding."""
-        ends = _ends(self._hidden(np.arange(len(self.head.q))[-2:]))
-        return (
-            int(ends[-1])
-            if ends[0] == ends[-1] or ends[-1] > len(self.head.q)
-            else min(len(self.keys), max(ends[-1], len(self.keys) * (ends[-1] == len(self.head.q))))
-        )
+        """The keys from here on are padding: past the sequence's end, or hidden alike from its last two queries."""
+        length = len(self.keys) if self.head.length is None else self.head.length
+        ends = _ends(self.hidden_from(np.arange(len(self.head.q))[-2:]))
+        return int(ends[0]) if ends[0] == ends[-1] > 1 else length
 
     @property
     def hides_only_a_tail(self) -> bool:
@@ -101,7 +98,7 @@ class Queries:
             | (self.hidden & (self.keys >= self.first) & (self.keys < self.end))
         )
 
-    def _hidden(self, rows: np.ndarray) -> np.ndarray:
+    def hidden_from(self, rows: np.ndarray) -> np.ndarray:
         hidden = self.head.hidden(rows)
         return np.broadcast_to(False if hidden is None else hidden, (len(rows), len(self.keys)))
 

@@ -51,6 +51,9 @@ def constant_gain(patch: Patch) -> Iterator[Hypothesis]:
             if gain:
                 explanation = f"The {'output' if with_addend else 'product'} is {gain:.8g} times what it should be"
                 yield Hypothesis(Cause.CONSTANT_GAIN, explanation, partial(scaled, gain, with_addend), freedom=FITTED)
+            if gain == 2 and with_addend and patch.product:
+                explanation = "The results were added to those of an earlier run"
+                yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, partial(scaled, 2, True), freedom=FITTED)
 
 
 def repeated_addend(patch: Patch) -> Iterator[Hypothesis]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Patch, finite
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Patch, finite
 from cubesim.analysis.diagnose.causes.solvers.scalings import common_ratio
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.arrays import bits_of
@@ -55,14 +55,30 @@ def fills(patch: Patch) -> Iterator[Hypothesis]:
     if np.isinf(value) or not (usual or len(np.unique(patch.expected[patch.wrong])) >= _FEWEST_VALUES):
         return
     explanation = f"The elements all hold {value:g} (0x{code:0{2 * code.itemsize}X}), as if never written"
+    cause = Cause.UNWRITTEN_OUTPUT
     if np.isnan(value):
         explanation += ", or computed from padding that was never cleared"
+        if padded := _scattered_over_padding(patch):
+            cause, explanation = (
+                padded,
+                f"Scattered whole lines are NaN, as when old data pads a sum of {patch.matrix.k} terms",
+            )
     # Chance does not put a fill value in many places, however near the right ones it may be.
     freedom = -FITTED if usual and code.itemsize > 1 else FITTED
     predict = lambda _: np.array(value)  # noqa: E731
-    yield Hypothesis(
-        Cause.UNWRITTEN_OUTPUT, explanation, predict, freedom=freedom, final=True, second_choice=bool(np.isnan(value))
-    )
+    yield Hypothesis(cause, explanation, predict, freedom=freedom, final=True, second_choice=bool(np.isnan(value)))
+
+
+def _scattered_over_padding(patch: Patch) -> Cause | None:
+    """A NaN in an operand spoils single rows or columns. What is never written lies in blocks."""
+    if not patch.matrix.form or not patch.matrix.k % (2 * FRACTAL):
+        return None
+    wrong = patch.matrix.view(patch.mismatch.wrong)
+    for lines in (wrong[:, patch.columns].all(1), wrong[patch.rows].all(0)):
+        edges = 1 + np.flatnonzero(np.diff(lines))
+        if np.count_nonzero(edges % 8) >= 3 and len(np.unique(np.diff(edges))) > 2:
+            return Cause.K_PADDING if patch.product else Cause.UNMASKED_TAIL
+    return None
 
 
 def casts(patch: Patch) -> Iterator[Hypothesis]:

@@ -11,7 +11,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from cubesim import vector
 from cubesim.errors import invalid
-from cubesim.formats.catalog import E2M1, E8M0, FLOAT32, get_format
+from cubesim.formats.catalog import BFLOAT16, E2M1, E8M0, FLOAT32, get_format
 from cubesim.formats.convert import cast, widen
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
 from cubesim.formats.nibbles import unpack_nibbles
@@ -39,6 +39,11 @@ _LIBRARY: dict[str, Callable[..., torch.Tensor]] = {
 def _on_vector_unit(operator: Callable[..., np.ndarray], in_float64: Callable[..., np.ndarray]) -> Any:
     def method(self: "Arithmetic", *operands: TensorHandle) -> TensorHandle:
         values, result_type = [values_of(operand) for operand in operands], operands[0].dtype
+        if result_type.is_bf16() and self.chip.vector.triton_keeps_bfloat16_wide:
+            wide = operator(*(widen(self.unrounded(operand), FLOAT32) for operand in operands), chip=self.chip)
+            result = handle_of(cast(wide, BFLOAT16, saturate=self.chip.saturate), result_type)
+            result.attr["unrounded"] = wide, self.loop_edges
+            return result
         if values[0].itemsize == 8:
             return handle_of(in_float64(*values), result_type)
         return handle_of(operator(*values, chip=self.chip, out_dtype=values[0].dtype), result_type)
@@ -54,6 +59,7 @@ class Arithmetic:
     """The builder's methods that compute with floats."""
 
     chip: Chip
+    loop_edges: int  # counts the starts and ends of iterations
 
     create_fadd = _on_vector_unit(vector.add, np.add)
     create_fsub = _on_vector_unit(vector.sub, np.subtract)
@@ -68,6 +74,11 @@ class Arithmetic:
     create_rsqrt = _on_vector_unit(vector.rsqrt, lambda x: 1 / np.sqrt(x))
     create_erf = _on_vector_unit(vector.erf, vector.erf.reference)
     create_sin, create_cos = _correctly_rounded(torch.sin), _correctly_rounded(torch.cos)
+
+    def unrounded(self, x: TensorHandle) -> np.ndarray:
+        """The compiler drops a cast to bfloat16 that is undone at once, but not across the edge of a loop."""
+        wide, loop_edges = x.attr.get("unrounded", (None, None))
+        return wide if loop_edges == self.loop_edges else values_of(x)
 
     def create_maxnumf(self, left: TensorHandle, right: TensorHandle) -> TensorHandle:
         return self.binary_op(left, right, np.fmax)
@@ -101,7 +112,7 @@ class Arithmetic:
         return self.constant(value, tl.float8e5)
 
     def cast_impl(self, source: TensorHandle, target: Any, mode: Any = None, saturate: bool = False) -> TensorHandle:
-        x, dtype = values_of(source), dtype_of(target)
+        x, dtype = self.unrounded(source) if target.scalar.is_fp32() else values_of(source), dtype_of(target)
         x = x.view(np.uint8) if x.dtype == bool else x
         if x.size > 1 and not self.chip.has("fp8"):
             for side in (source.dtype.scalar, target.scalar):

@@ -32,7 +32,7 @@ _MEMORY_METHODS = ("load", "store", "atomic", "descriptor")
 class Builder(Arithmetic, Memory, type(interpreter.interpreter_builder)):  # type: ignore[misc]
     def __init__(self, chip: Chip) -> None:
         super().__init__()
-        self.chip, self.bounds = chip, []
+        self.chip, self.bounds, self.loop_edges = chip, [], 0
         self.leaves_garbage = self.has_garbage = self.makes_pointers = False
         self.options: Any = replace(self.options, sanitize_overflow=False, arch=chip.soc_name)
 
@@ -110,7 +110,11 @@ class Runtime:
         is_special = (getattr(function, "__module__", None) or "").startswith("triton.language")
         if (is_special or function in (range, min, max)) and function.__name__ in _REPLACED:
             return partial(_REPLACED[function.__name__], self)
-        return partial(self.call_builtin, function) if tl.core.is_builtin(function) else function
+        if not tl.core.is_builtin(function):
+            return function
+        if function.__module__ == tl.math.__name__ and function.__name__ != "umulhi":
+            function = inspect.unwrap(function)  # past the check for float32: the compiler takes 16-bit types too
+        return partial(self.call_builtin, function)
 
     def call_builtin(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         kwargs["_semantic"] = self.semantic
@@ -160,7 +164,10 @@ def _range(runtime: Runtime, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """The index of a loop that is not unrolled is a tensor, as wide as its bounds."""
     is_long = any(isinstance(x, tl.tensor) and x.dtype.int_bitwidth == 64 for x in args)
     make, dtype = (runtime.builder.get_int64, tl.int64) if is_long else (runtime.builder.get_int32, tl.int32)
-    return (tl.tensor(make(index), dtype) for index in _static_range(runtime, *args, **kwargs))
+    for index in _static_range(runtime, *args, **kwargs):
+        runtime.builder.loop_edges += 1
+        yield tl.tensor(make(index), dtype)
+    runtime.builder.loop_edges += 1
 
 
 def _extreme(name: str, runtime: Runtime, *args: Any, **kwargs: Any) -> Any:

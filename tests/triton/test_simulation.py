@@ -115,6 +115,19 @@ def polynomial(x):
 
 
 @triton.jit
+def root(x):
+    return tl.sqrt(x)
+
+
+@triton.jit
+def cubed_in_a_loop(x):
+    power = x
+    for _ in range(2):
+        power *= x
+    return power
+
+
+@triton.jit
 def silu(x):
     wide = x.to(tl.float32)
     return wide / (1 + tl.exp(-wide))
@@ -160,8 +173,17 @@ def same(x):
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 def test_elementwise_operations_round_to_even_in_their_type(dtype):
     x = normal(64, dtype=dtype)
-    assert_bits(applied(polynomial, x), torch.where(x > -0.5, (x * x + x).clamp(min=0.25), -x))
+    assert_bits(applied(polynomial, x, chip="950"), torch.where(x > -0.5, (x * x + x).clamp(min=0.25), -x))
+    assert_bits(applied(root, x.abs()), vector.sqrt(x.abs()))
     assert_bits(applied(silu, x), vector.silu(x))
+
+
+def test_the_910b_rounds_a_bfloat16_expression_once_and_a_loop_every_time():
+    x = normal(64, dtype=BF16)
+    once = (x.float() * x.float() + x.float()).bfloat16()
+    assert not torch.equal(once, x * x + x)
+    assert_bits(applied(polynomial, x), torch.where(x > -0.5, once.clamp(min=0.25), -x))
+    assert_bits(applied(cubed_in_a_loop, x), x * x * x)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

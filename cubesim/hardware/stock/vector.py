@@ -54,6 +54,7 @@ class VectorKernels(StockKernels):
     softmax_sums: tuple[RowSum, ...] = ()
     dynamic_quant_divides: bool = False  # by the scale; otherwise it multiplies by an inverse
     quantized_formats: tuple[Format, ...] = ()
+    triton_keeps_bfloat16_wide: bool = False  # from one elementwise operation to the next, in float32
 
 
 _SHARED_SUPPORT = (
@@ -83,8 +84,10 @@ ON_910B = VectorKernels(
     layer_norm_bfloat16_rounding=Rounding.AWAY,
     softmax_sums=(RowSum(Order.FOLD, ASSUMED),),
     quantized_formats=(INT8, INT4),
+    triton_keeps_bfloat16_wide=True,
     support=(
         *_SHARED_SUPPORT,
+        Support("triton_keeps_bfloat16_wide", Evidence.FITTED, "six of Triton-Ascend's own tests pass only so"),
         Support("reciprocal", RECORDED, "for positive normal float16; assumed for other values"),
         Support("add_rms_norm_sums", SOURCE, "for rows of 2001 to 12288"),
         Support("layer_norm_sums", ASSUMED, "a hardware accumulator adds the trees, in an order that is not stated"),
@@ -107,6 +110,7 @@ ON_950 = VectorKernels(
     support=(
         *_SHARED_SUPPORT,
         Support("reciprocal", ASSUMED, "the 910B's table"),
+        Support("triton_keeps_bfloat16_wide", ASSUMED),
         Support("add_rms_norm_sums", ASSUMED, "as RmsNorm"),
         Support("layer_norm_sums", SOURCE, "4096 or more rows of 8192 or more go to a kernel that was not read"),
         Support("layer_norm_scales_exactly", SOURCE),

@@ -135,10 +135,20 @@ class _Streamed(CodeReader):
         super().__init__(decoding, panel.b, column, columns, code_watch.see if code_watch else lambda _: None)
         self._scales, self._column, self._scale_watch = panel.b_scales, column, scale_watch
         self.has_scales = decoding.scaled
+        # Ordinary fp8 needs only its fields moved to float32's places, if the scales make up for the other bias.
+        self._defers_bias = decoding.scaled and decoding.format.bits == 8 and not decoding.steps
+
+    def _value(self, codes: Value) -> Value:
+        if not self._defers_bias:
+            return super()._value(codes)
+        shift = FLOAT32.fraction_bits - self._decoding.format.fraction_bits
+        return ((codes.bits.to(I32) << shift) & (1 << 31 | 0x7F << shift)).view(F32)
 
     def scale(self, k: Value) -> Value:
         scale = self._decoding.scale(scale_codes(self._scales, k, self._column, self._columns))
         self._scale_watch.see(scale)
+        if self._defers_bias:
+            return scale.to(F64) * 2.0 ** (self._decoding.format.min_exponent - FLOAT32.min_exponent)
         return scale
 
 

@@ -92,11 +92,14 @@ class CodeReader:
             words = (self._words + word * self._columns).load(self._columns).view(U32)
             if self._as_integers:
                 return b_words(decoding.integers(words.view(U8)).view(I32))
-            return [decoding.value((words >> i).to(self._type)) for i in range(0, 32, self._type.bits)]
+            return [self._value((words >> i).to(self._type)) for i in range(0, 32, self._type.bits)]
         rows = [self._row(first + index * self.k_per_read + i) for i in range(self.k_per_read)]
         if self._as_integers:
             return b_words(decoding.integers(_interleaved(*rows)).view(I32))
-        return [decoding.value(rows[0])]
+        return [self._value(rows[0])]
+
+    def _value(self, codes: Value) -> Value:
+        return self._decoding.value(codes)
 
     def _row(self, k: Value) -> Value:
         address = self._start + k * self._stride

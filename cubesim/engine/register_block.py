@@ -39,7 +39,7 @@ class Columns(Protocol):
         """The rows for `k_per_read` of K, after `index` such reads from `first` on."""
 
     def scale(self, k: Value) -> Value:
-        """The float32 scales of the block that starts here."""
+        """The scales of the block that starts here."""
 
 
 @dataclass

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Real
 from types import EllipsisType, NoneType
 from typing import Any, NoReturn
@@ -74,6 +75,13 @@ class MXArray:
             object.__setattr__(self, name, value)
 
     @classmethod
+    def _unchecked(cls, elements: np.ndarray, scales: np.ndarray, axis: int, block_size: int) -> MXArray:
+        """From parts that are known to fit, since checking them costs more than a small product."""
+        array = object.__new__(cls)
+        vars(array).update(elements=elements, scales=scales, axis=axis, block_size=block_size)
+        return array
+
+    @classmethod
     def from_bytes(
         cls, data: Any, scales: Any, dtype: Any, shape: Any, *, axis: int = -1, block_size: int = BLOCK_SIZE
     ) -> MXArray:
@@ -135,7 +143,8 @@ class MXArray:
         """`block_scales()`, followed by the spare byte of an odd last pair, which the cube also reads."""
         shape = list(self.shape)
         shape[self.axis] = 2 * self.scales.shape[self.axis]
-        return np.moveaxis(bits_of(self.scales), -1, self.axis + 1).reshape(shape)
+        order = (*range(self.axis + 1), len(shape), *range(self.axis + 1, len(shape)))
+        return self.scales.view(np.uint8).transpose(order).reshape(shape)
 
     def dequantize(self, dtype: Any = "float32") -> np.ndarray:
         """Each element times its scale, rounded once. float32 is exact unless it overflows; scale byte 255 is NaN."""
@@ -152,7 +161,7 @@ class MXArray:
         if sorted(order) != list(range(self.ndim)):
             raise invalid(f"axes must name each of the {self.ndim} axes once, got {axes}")
         scales = self.scales.transpose(*order, self.ndim)
-        return MXArray(self.elements.transpose(order), scales, order.index(self.axis), self.block_size)
+        return self._unchecked(self.elements.transpose(order), scales, order.index(self.axis), self.block_size)
 
     def swapaxes(self, first: int, second: int) -> MXArray:
         order = list(range(self.ndim))
@@ -217,31 +226,44 @@ def prepare_mx_quantize(
     x: Any, dtype: Any, axis: int, block_size: int, scale_alg: int, rounding: str, dst_type_max: Any, max_low_bound: Any
 ) -> tuple[tuple[int, ...], Callable[[], MXArray]]:
     """Check `mx_quantize`'s arguments. Gives the scales' shape, and a function that reads `x` only when called."""
-    x, format = as_array(x, "x"), get_element_format(dtype)
-    source = format_of(x, "x")
+    x, options = as_array(x, "x"), (dtype, axis, block_size, scale_alg, rounding, dst_type_max, max_low_bound)
+    check = _remembered_check if all(isinstance(each, Hashable) for each in options) else _check_quantize
+    quantizer, axis, largest, shape = check(x.shape, format_of(x, "x"), *options)
+
+    def run() -> MXArray:
+        values = cast(x, FLOAT32) if x.dtype == FLOAT64.dtype else x
+        elements, scales = quantize(values, axis, quantizer, largest, float(max_low_bound))
+        return MXArray._unchecked(elements, scales.view(E8M0.dtype), axis, quantizer.block_size)
+
+    return shape, run
+
+
+def _check_quantize(
+    shape: tuple[int, ...], source: Format, dtype: Any, axis: int, block_size: int, scale_alg: int, rounding: str,
+    dst_type_max: Any, max_low_bound: Any,
+) -> tuple[Quantizer, int, float, tuple[int, ...]]:  # fmt: skip
+    format = get_element_format(dtype)
     if source not in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64):
         raise invalid(f"x must be float16, bfloat16 or float32, got {source}")
-    if not 1 <= x.ndim <= _MAX_RANK:
-        raise invalid(f"x must have 1 to {_MAX_RANK} axes, got shape {x.shape}")
-    axis, block_size, mode = as_axis(axis, x.ndim), _block_size(block_size), get_rounding(rounding)
+    if not 1 <= len(shape) <= _MAX_RANK:
+        raise invalid(f"x must have 1 to {_MAX_RANK} axes, got shape {shape}")
+    axis, block_size, mode = as_axis(axis, len(shape)), _block_size(block_size), get_rounding(rounding)
     modes = (Rounding.EVEN, Rounding.AWAY, Rounding.FLOOR) if format.bits == 4 else (Rounding.EVEN,)
     if mode not in modes:
         raise invalid(f"rounding must be {' or '.join(modes)} for {format}, got {rounding!r}")
-    if format.bits == 4 and x.shape[-1] % 2:
-        raise invalid(f"the last axis of x must have an even length for {format}, got shape {x.shape}")
-    if source.bits >= 32 and (block_size != BLOCK_SIZE or x.shape[axis] < BLOCK_SIZE):
+    if format.bits == 4 and shape[-1] % 2:
+        raise invalid(f"the last axis of x must have an even length for {format}, got shape {shape}")
+    if source.bits >= 32 and (block_size != BLOCK_SIZE or shape[axis] < BLOCK_SIZE):
         raise invalid(
             f"float32 x needs block_size {BLOCK_SIZE} and an axis at least that long, got block_size {block_size} and "
-            f"length {x.shape[axis]}; float16 and bfloat16 have no such limit"
+            f"length {shape[axis]}; float16 and bfloat16 have no such limit"
         )
     rule, largest = _scale_rule(format, block_size, scale_alg, dst_type_max, max_low_bound)
     quantizer = Quantizer(FLOAT32 if source == FLOAT64 else source, format, block_size, rule, mode)
+    return quantizer, axis, largest, _scales_shape(shape, axis, block_size)
 
-    def run() -> MXArray:
-        values = cast(x, FLOAT32) if source == FLOAT64 else x
-        return MXArray.from_block_scales(*quantize(values, axis, quantizer, largest, max_low_bound), axis, block_size)
 
-    return _scales_shape(x.shape, axis, block_size), run
+_remembered_check = lru_cache(maxsize=256, typed=True)(_check_quantize)
 
 
 def _scale_rule(

@@ -1,24 +1,32 @@
 """The kernels of MX quantisation: find each block's largest magnitude, choose its scale, round its elements."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from cubesim.formats.arrays import allocate
-from cubesim.formats.catalog import BFLOAT16, E8M0, FLOAT16, FLOAT32, UINT8, Format, Rounding
+from cubesim.formats.blocks import ceil_div, round_up
+from cubesim.formats.catalog import BFLOAT16, E8M0, FLOAT16, FLOAT32, Format, Rounding
 from cubesim.formats.codec import decode, encode, storage_type
 from cubesim.formats.rounding import round_to
-from cubesim.jit.compiler import Body, kernel
-from cubesim.jit.flow import Variable, loop, when
+from cubesim.jit.compiler import Body, Kernel, kernel
+from cubesim.jit.flow import Variable, loop
+from cubesim.jit.loops import call, clear_bytes, copy_bytes, numba_kernel, pointer
 from cubesim.jit.memory import Pointer, local_array
+from cubesim.jit.records import pack
+from cubesim.jit.spin_pool import spread
 from cubesim.jit.target import target
-from cubesim.jit.threads import for_each
-from cubesim.jit.values import F32, F64, I32, U8, Value, constant, maximum, minimum, where
+from cubesim.jit.threads import thread_count
+from cubesim.jit.values import F32, F64, I32, U8, Value, as_value, constant, maximum, minimum, where
 
-_PIECE_ELEMENTS = 1 << 18
-_TILE_COLUMNS = 1024
+_PIECE_ELEMENTS = 1 << 16
+_UNINTERRUPTED_ELEMENTS = 1 << 24
+_STRIP_COLUMNS = 1024
 _NAN_SCALE = 0xFF
 _FRACTION_MASK = (1 << FLOAT32.fraction_bits) - 1
 
@@ -79,109 +87,159 @@ class Quantizer:
         return encode(round_to(scaled, self.format, self.rounding, saturate=True), self.format)
 
 
+@dataclass(frozen=True)
+class _Job:
+    """A contiguous array [outer, length, width], in blocks along its middle axis."""
+
+    kernel: int
+    tasks: int
+    piece_tasks: int
+    length: int
+    width: int
+    blocks: int
+    block_size: int
+    item_size: int
+    largest: float
+    low_bound: float
+
+
+class _Plan(NamedTuple):
+    order: tuple[int, ...] | None  # of the axes in memory, unless it is their own
+    pairs_shape: tuple[int, ...]
+    kernel: Kernel
+    job: np.ndarray
+    pieces: int
+
+
 def quantize(
     x: np.ndarray, axis: int, quantizer: Quantizer, largest: float, low_bound: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The elements, and the scale bytes with an even number of blocks along `axis`."""
-    order = sorted(range(x.ndim), key=lambda each: -abs(x.strides[each]))
-    if math.prod(x.shape[each] for each in order[order.index(axis) + 1 :]) < _lanes():
+    """The elements, and the scale bytes in their paired layout."""
+    order, pairs_shape, driver, job, pieces = _plan(x.shape, x.strides, axis, quantizer, largest, low_bound)
+    x = np.ascontiguousarray(x.transpose(order) if order else x)
+    elements, pairs = allocate(x.shape, quantizer.format), np.zeros(pairs_shape, np.uint16)
+    if pieces:
+        threads = thread_count() if pieces > 1 else 1
+        spread(driver, pieces, threads, job, x, elements, pairs, brief=x.size <= _UNINTERRUPTED_ELEMENTS)
+    if order:
+        back = np.argsort(order)
+        elements, pairs = elements.transpose(back), np.ascontiguousarray(pairs.transpose(back))
+    return elements, pairs[..., None].view(np.uint8)
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    shape: tuple[int, ...], strides: tuple[int, ...], axis: int, quantizer: Quantizer, largest: float, low_bound: float
+) -> _Plan:
+    order = sorted(range(len(shape)), key=lambda each: -abs(strides[each]))
+    if math.prod(shape[each] for each in order[order.index(axis) + 1 :]) < _lanes():
         order.append(order.pop(order.index(axis)))
-    x, axis = np.ascontiguousarray(x.transpose(order)), order.index(axis)
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    blocks = -(-length // quantizer.block_size)
-    elements = allocate(x.shape, quantizer.format)
-    scales = np.zeros((*x.shape[:axis], blocks + blocks % 2, *x.shape[axis + 1 :]), UINT8.dtype)
-    if x.size:
-        run = (_along if inner == 1 else _across)(quantizer).run
-        tasks = outer * blocks * -(-inner // _TILE_COLUMNS)
-        step = max(1, _PIECE_ELEMENTS // (quantizer.block_size * min(inner, _TILE_COLUMNS)))
-        limits = np.array([largest, low_bound], np.float64)
-        arguments = (length, inner, *(array.ctypes.data for array in (x, elements, scales, limits)))
-        for_each(-(-tasks // step), lambda piece: run(piece * step, min(tasks, (piece + 1) * step), *arguments))
-    back = [order.index(each) for each in range(x.ndim)]
-    return elements.transpose(back), scales.transpose(back)
+    shape, axis = tuple([shape[each] for each in order]), order.index(axis)
+    outer, length, width = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    size, blocks = quantizer.block_size, ceil_div(length, quantizer.block_size)
+    driver, piece = (_along_rows, _row_blocks) if width == 1 else (_down_columns, _column_blocks)
+    job = _Job(
+        kernel=piece(quantizer).address,
+        tasks=outer * blocks * ceil_div(width, _STRIP_COLUMNS),
+        piece_tasks=ceil_div(_PIECE_ELEMENTS, size * min(width or 1, _STRIP_COLUMNS)),
+        length=length,
+        width=width,
+        blocks=blocks,
+        block_size=size,
+        item_size=quantizer.source.dtype.itemsize,
+        largest=largest,
+        low_bound=low_bound,
+    )
+    pairs_shape = (*shape[:axis], ceil_div(blocks, 2), *shape[axis + 1 :])
+    moved = None if order == sorted(order) else tuple(order)
+    return _Plan(moved, pairs_shape, driver, pack(job), ceil_div(job.tasks, job.piece_tasks))
+
+
+@numba_kernel
+def _along_rows(piece: int, scratch: int, job: _Job, x: int, elements: int, scales: int) -> None:
+    """Blocks that are contiguous in memory. A task is one block."""
+    start, stop = piece * job.piece_tasks, min((piece + 1) * job.piece_tasks, job.tasks)
+    whole, rest = job.length // job.block_size, job.length % job.block_size
+    for row in range(start // job.blocks, ceil_div(stop, job.blocks)):
+        first, last = max(start - row * job.blocks, 0), min(stop - row * job.blocks, job.blocks)
+        at, row_scales = row * job.length + first * job.block_size, scales + row * round_up(job.blocks, 2)
+        call(job.kernel, job, x + at * job.item_size, elements + at, row_scales + first, min(last, whole) - first)
+        if last > whole:  # the ragged block is filled with zeros
+            at, codes = row * job.length + whole * job.block_size, scratch + job.block_size * job.item_size
+            clear_bytes(scratch, job.block_size * job.item_size)
+            copy_bytes(scratch, x + at * job.item_size, rest * job.item_size)
+            call(job.kernel, job, scratch, codes, row_scales + whole, 1)
+            copy_bytes(elements + at, codes, rest)
+
+
+@numba_kernel
+def _down_columns(piece: int, scratch: int, job: _Job, x: int, elements: int, scales: int) -> None:
+    """Blocks that run down rows at least a vector wide. A task is one block of a strip of columns."""
+    strips = ceil_div(job.width, _STRIP_COLUMNS)
+    for task in range(piece * job.piece_tasks, min((piece + 1) * job.piece_tasks, job.tasks)):
+        matrix, block, strip = task // strips // job.blocks, task // strips % job.blocks, task % strips
+        left, right = strip * job.width // strips, (strip + 1) * job.width // strips
+        at = (matrix * job.length + block * job.block_size) * job.width + left
+        rows = min(job.block_size, job.length - block * job.block_size)
+        call(job.kernel, job, x + at * job.item_size, elements + at, scratch, rows, right - left)
+        pairs = pointer(scales + 2 * (matrix * ceil_div(job.blocks, 2) + block // 2) * job.width, np.uint8)
+        for column in range(left, right):
+            pairs[2 * column + block % 2] = pointer(scratch, np.uint8)[column - left]
 
 
 def _lanes() -> int:
     return target().vector_bytes // 4
 
 
-def _limits(address: Value) -> tuple[Value, Value]:
-    limits = Pointer(address, F64)
-    return 1 / limits[0].to(F32), limits[1].to(F32)
+def _limits(job: _Job) -> tuple[Value, Value]:
+    return 1 / as_value(job.largest, F64).to(F32), as_value(job.low_bound, F64).to(F32)
 
 
 @kernel
-def _along(quantizer: Quantizer) -> Body:
-    """Blocks that are contiguous in memory. A task is one block."""
-    size, lanes, storage = quantizer.block_size, _lanes(), storage_type(quantizer.source)
+def _row_blocks(quantizer: Quantizer) -> Body:
+    size, lanes = quantizer.block_size, _lanes()
 
-    def body(start: Value, stop: Value, length: Value, _: Value, x: Value, y: Value, s: Value, limits: Value) -> None:
-        reciprocal, low_bound = _limits(limits)
-        blocks = (length + size - 1) // size
-        staged, staged_codes = local_array(storage, size), local_array(U8, size)
-
-        def block(source: Pointer, codes: Pointer, scale: Pointer) -> None:
+    def quantize_blocks(job: _Job, x: Value, elements: Value, scales: Value, count: Value) -> None:
+        limits = _limits(job)
+        for block in loop(0, count):
+            source, codes = (
+                Pointer(x, storage_type(quantizer.source)) + block * size,
+                Pointer(elements, U8) + block * size,
+            )
             amax = Variable(constant(0, I32, lanes))
             for i in range(0, size, lanes) if size == 2 * lanes else loop(0, size, lanes):
                 amax.value = maximum(amax.value, quantizer.magnitude((source + i).load(lanes)))
-            scale[0], multiplier = quantizer.scale(amax.value.max(), reciprocal, low_bound)
+            Pointer(scales, U8)[block], multiplier = quantizer.scale(amax.value.max(), *limits)
             for i in range(0, size, lanes) if size == 2 * lanes else loop(0, size, lanes):
                 (codes + i).store(quantizer.elements((source + i).load(lanes), multiplier))
 
-        for row in loop(start // blocks, (stop + blocks - 1) // blocks):
-            source, codes = Pointer(x, storage) + row * length, Pointer(y, U8) + row * length
-            scales = Pointer(s, U8) + row * (blocks + blocks % 2)
-            whole, last = length // size, stop - row * blocks
-            for index in loop(maximum(start - row * blocks, 0), minimum(last, whole)):
-                block(source + index * size, codes + index * size, scales + index)
-            with when((whole < blocks) & (whole < last)):
-                for i in loop(0, size, lanes):
-                    (staged + i).store(constant(0, storage, lanes))
-                for i in loop(0, length - whole * size):
-                    staged[i] = source[whole * size + i]
-                block(staged, staged_codes, scales + whole)
-                for i in loop(0, length - whole * size):
-                    codes[whole * size + i] = staged_codes[i]
-
-    return body
+    return quantize_blocks
 
 
 @kernel
-def _across(quantizer: Quantizer) -> Body:
-    """Blocks that run down the columns of rows at least a vector wide. A task is one block of a tile of columns."""
-    size, lanes, storage = quantizer.block_size, _lanes(), storage_type(quantizer.source)
+def _column_blocks(quantizer: Quantizer) -> Body:
+    lanes = _lanes()
 
-    def body(
-        start: Value, stop: Value, length: Value, width: Value, x: Value, y: Value, s: Value, limits: Value
-    ) -> None:
-        reciprocal, low_bound = _limits(limits)
-        blocks, tiles = (length + size - 1) // size, (width + _TILE_COLUMNS - 1) // _TILE_COLUMNS
-        amax, multipliers = local_array(I32, _TILE_COLUMNS), local_array(F32, _TILE_COLUMNS)
-        for task in loop(start, stop):
-            matrix, index, left = task // tiles // blocks, task // tiles % blocks, task % tiles * _TILE_COLUMNS
-            top = matrix * length + index * size
-            bottom = top + minimum(size, length - index * size)
-            count = minimum(_TILE_COLUMNS, width - left)
+    def quantize_strip(job: _Job, x: Value, elements: Value, scales: Value, rows: Value, columns: Value) -> None:
+        limits, source = _limits(job), Pointer(x, storage_type(quantizer.source))
+        amax, multipliers = local_array(I32, _STRIP_COLUMNS), local_array(F32, _STRIP_COLUMNS)
 
-            def column(i: Value, left: Value = left) -> Value:
-                return minimum(left + i, width - lanes)  # a row's last vector overlaps the one before it
+        def vectors() -> Iterator[Value]:
+            return (minimum(i, columns - lanes) for i in loop(0, columns, lanes))  # the last overlaps the one before
 
-            for i in loop(0, count, lanes):
-                (amax + i).store(constant(0, I32, lanes))
-            for row in loop(top, bottom):
-                for i in loop(0, count, lanes):
-                    codes = (Pointer(x, storage) + (row * width + column(i))).load(lanes)
-                    (amax + i).store(maximum((amax + i).load(lanes), quantizer.magnitude(codes)))
-            scales = Pointer(s, U8) + (matrix * (blocks + blocks % 2) + index) * width
-            for i in loop(0, count, lanes):
-                scale, multiplier = quantizer.scale((amax + i).load(lanes), reciprocal, low_bound)
-                (scales + column(i)).store(scale)
-                (multipliers + i).store(multiplier)
-            for row in loop(top, bottom):
-                for i in loop(0, count, lanes):
-                    at = row * width + column(i)
-                    codes = (Pointer(x, storage) + at).load(lanes)
-                    (Pointer(y, U8) + at).store(quantizer.elements(codes, (multipliers + i).load(lanes)))
+        amax.clear(columns)
+        for row in loop(0, rows):
+            for i in vectors():
+                magnitude = quantizer.magnitude((source + (row * job.width + i)).load(lanes))
+                (amax + i).store(maximum((amax + i).load(lanes), magnitude))
+        for i in vectors():
+            scale, multiplier = quantizer.scale((amax + i).load(lanes), *limits)
+            (Pointer(scales, U8) + i).store(scale)
+            (multipliers + i).store(multiplier)
+        for row in loop(0, rows):
+            for i in vectors():
+                at = row * job.width + i
+                codes = quantizer.elements((source + at).load(lanes), (multipliers + i).load(lanes))
+                (Pointer(elements, U8) + at).store(codes)
 
-    return body
+    return quantize_strip

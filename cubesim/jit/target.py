@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from llvmlite import binding
+from numpy._core._multiarray_umath import __cpu_features__
 
 from cubesim.errors import CubeSimError
 
@@ -46,6 +47,8 @@ def target() -> Target:
     if not triple.startswith(("x86_64", "aarch64", "arm64")):
         raise CubeSimError(f"cubesim runs on x86-64 and 64-bit Arm, not on {triple}")
     flags = binding.get_host_cpu_features()
+    if __cpu_features__.get("ASIMDDP"):  # LLVM does not look for Arm's dot product
+        flags["dotprod"] = True
     features = frozenset(name for name, present in flags.items() if present)
     host = Target(triple, binding.get_host_cpu_name(), features, flags.flatten())
     choices = {"host": host, "generic": Target(triple, "x86-64" if host.is_x86 else "generic", frozenset())}

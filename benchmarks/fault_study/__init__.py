@@ -1,1 +1,1 @@
-"""How well does `diagnose` tell rounding from bugs? Run `python -m benchmarks.fault_study`."""
+"""A blind study of `diagnose`: correct outputs and planted faults for every operator. See docs/internals."""

@@ -1,126 +1,138 @@
-"""Random workloads: an operator, shapes, a dtype and a distribution."""
+"""What the study's kernels are made of: input data, a way to run, and the job that ties a kernel to its operator."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-import cubesim
-
-DTYPES = {
-    "fp16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "fp32": np.float32,
-    "hf32": np.float32,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "int8": np.int8,
-}
+DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
+NARROW = ("fp16", "bf16")
+DISTRIBUTIONS = ("normal", "positive", "outlier")
+CHIPS = ("910b", "950")
 
 
-@dataclass
+class Data:
+    """Seeded inputs of one dtype and distribution."""
+
+    def __init__(self, dtype: str, distribution: str, chip: str, seed: int) -> None:
+        self.dtype, self.distribution, self.chip = DTYPES[dtype], distribution, chip
+        self.random = np.random.default_rng(seed)
+
+    def floats(self, *shape: int, scale: float = 1, dtype: Any = None) -> np.ndarray:
+        values = self.random.standard_normal(shape)
+        if self.distribution == "positive":
+            values = self.random.uniform(0.01, 2, shape)
+        if self.distribution == "outlier":
+            values[self.random.random(shape) < 0.005] *= 20
+        return (values * scale).astype(dtype or self.dtype)
+
+    def integers(self, *shape: int, bits: int = 8) -> np.ndarray:
+        top = 2 ** (bits - 1)
+        return np.clip(np.rint(self.floats(*shape, scale=top / 3, dtype=np.float64)), -top, top - 1).astype(np.int8)
+
+    def scales(self, *shape: int, dtype: Any = np.float32) -> np.ndarray:
+        return self.random.uniform(0.004, 0.016, shape).astype(dtype)
+
+
+def spans(length: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def garbage(*shape: int) -> np.ndarray:
+    """What an earlier kernel left in a buffer."""
+    return np.random.default_rng(99).standard_normal(shape, np.float32)
+
+
+def cut(x: np.ndarray, fraction_bits: int, nearest: bool = False) -> np.ndarray:
+    """Normal float32 values with fewer fraction bits: truncated, or rounded with ties away."""
+    unit = 1 << (23 - fraction_bits)
+    bits = np.asarray(x, np.float32).view(np.uint32) + np.uint32(unit // 2 if nearest else 0)
+    return (bits & ~np.uint32(unit - 1)).view(np.float32)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One legal tiling, with at most one fault. In float64 nothing is rounded, which gives the study's reference."""
+
+    tile_m: int = 64
+    tile_n: int = 128
+    k_block: int = 64
+    descending: bool = False
+    splits: int = 1
+    fault: str | None = None
+    working: Any = np.float32
+
+    def wide(self, x: Any) -> np.ndarray:
+        return np.array(x).astype(self.working)
+
+    def store(self, x: np.ndarray, dtype: Any) -> np.ndarray:
+        if self.working is np.float64:
+            return x
+        if self.fault == "store_truncates":
+            x = cut(x, ml_dtypes.finfo(dtype).nmant) if dtype != np.float32 else x
+        return x.astype(dtype)
+
+    def rounded(self, x: np.ndarray, dtype: Any) -> np.ndarray:
+        """An intermediate that passes through `dtype`."""
+        return x if self.working is np.float64 else self.wide(x.astype(dtype))
+
+    def blocks(self, length: int) -> list[slice]:
+        blocks = spans(length, self.k_block)
+        return blocks[::-1] if self.descending else blocks
+
+    def sum(self, x: np.ndarray) -> np.ndarray:
+        """The sum along the last axis, which is kept."""
+        blocks = self.blocks(x.shape[-1])
+        if self.fault == "sum_drops_tail":
+            blocks = blocks[:-1]
+        if self.fault == "sum_repeats_block":
+            blocks = [*blocks, blocks[-2]]
+        if self.fault == "sum_drops_element":
+            x = x[..., :-1]
+        total = np.zeros((*x.shape[:-1], 1), x.dtype)
+        for block in blocks:
+            total += x[..., block].sum(-1, keepdims=True)
+            if self.fault == "sum_in_bf16":
+                total = self.rounded(total, ml_dtypes.bfloat16)
+        if self.fault == "sum_reads_padding":  # the tail is read to a whole 32 bytes, into the next row
+            total += np.roll(x, -1, 0)[..., : -x.shape[-1] % 16].sum(-1, keepdims=True)
+        return total
+
+
+TILINGS = (Run(), Run(48, 80, 128, descending=True), Run(128, 256, 32, splits=4))
+
+
+@dataclass(frozen=True)
 class Job:
-    family: str  # matmul, conv, mx, sparse or lerp
-    precision: str
-    distribution: str
+    """A call of an operator, with the study's kernel for it and torch's, which takes `args` as tensors."""
+
     op: Any
     args: tuple
-    kwargs: dict = field(default_factory=dict)
-
-    def run(self, **changes: Any) -> np.ndarray:
-        return self.op(*self.args, **self.kwargs | changes)
-
-    @property
-    def plan(self) -> Any:
-        return self.op.plan(*self.args, **self.kwargs)
-
-    def __str__(self) -> str:
-        shapes = " ".join("x".join(map(str, np.shape(x) if np.isscalar(x) else x.shape)) or "scalar" for x in self.args)
-        return f"{self.op.__name__} {self.precision} {self.distribution} {shapes} {self.kwargs}"
+    kernel: Callable[[Run], Any]
+    torch: Callable[..., Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    exact: bool = False  # only one result is right
+    wrap: Callable[[Any], Any] = lambda output: output  # from the kernel's arrays to what the operator returns
 
 
-def pick(random: np.random.Generator, *choices: Any) -> Any:
-    return choices[random.integers(len(choices))]
+@dataclass(frozen=True)
+class Recipe:
+    family: str
+    build: Callable[[Data], Job]
+    dtypes: tuple[str, ...]
+    chips: tuple[str, ...]
 
 
-def _outliers(random: np.random.Generator, shape: tuple) -> np.ndarray:
-    return random.standard_normal(shape) * np.where(random.random(shape) < 0.002, 30, 1)
+RECIPES: dict[str, Recipe] = {}
 
 
-# For the left operand, then the right.
-DISTRIBUTIONS = {
-    "normal": (lambda r, s: r.standard_normal(s),) * 2,
-    "uniform": (lambda r, s: r.uniform(-5, 5, s),) * 2,
-    "positive": (lambda r, s: r.random(s),) * 2,
-    "offset": (lambda r, s: r.normal(r.uniform(-2, 2), r.uniform(0.1, 2), s),) * 2,
-    "relu": (lambda r, s: np.maximum(r.standard_normal(s), 0), lambda r, s: 0.03 * r.standard_normal(s)),
-    "outliers": (_outliers,) * 2,
-    "lognormal": (lambda r, s: r.lognormal(0, 1.5, s) * r.choice([-1, 1], s), lambda r, s: r.standard_normal(s)),
-    "probabilities": (lambda r, s: np.exp(2 * r.standard_normal(s)) / 512, lambda r, s: r.standard_normal(s)),
-}
+def recipe(family: str, dtypes: tuple = tuple(DTYPES), chips: tuple = CHIPS, name: str | None = None) -> Callable:
+    """Register a function that builds a job from data."""
 
+    def register(build: Callable[[Data], Job]) -> Callable[[Data], Job]:
+        RECIPES[name or build.__name__] = Recipe(family, build, dtypes, chips)
+        return build
 
-def _length(random: np.random.Generator, low: int, high: int) -> int:
-    """Log-uniform, and half the time a multiple of 16."""
-    length = round(np.exp(random.uniform(np.log(low), np.log(high))))
-    return length if random.random() < 0.5 else -(-length // 16) * 16
-
-
-def draw(random: np.random.Generator, family: str, precisions: tuple[str, ...] = (), gain: float = 1) -> Job:
-    """`gain` scales float operands up, towards overflow."""
-    distribution = pick(random, *DISTRIBUTIONS)
-    usual = {
-        "matmul": ("fp16", "fp16", "bf16", "bf16", "fp32", "hf32", "e4m3", "int8"),
-        "conv": ("fp16", "bf16", "fp32", "hf32"),
-        "mx": ("e4m3", "e5m2", "e2m1", "e1m2"),
-        "sparse": ("int8",),
-        "lerp": ("fp16", "bf16", "fp32"),
-    }[family]
-    precision = pick(random, *([name for name in usual if name in precisions] or usual))
-    dtype = np.float16 if family == "mx" else DTYPES[precision]
-
-    def values(side: int, *shape: int) -> np.ndarray:
-        x = DISTRIBUTIONS[distribution][side](random, shape)
-        if precision == "int8":
-            return np.rint(x * 127 / abs(x).max()).astype(np.int8)
-        return cubesim.cast(x * gain, dtype, saturate=True)
-
-    def bias(length: int) -> tuple:
-        if random.random() < 0.4:
-            return ()
-        if precision == "int8":
-            return (random.integers(-5000, 5000, length, np.int32),)
-        return (random.standard_normal(length).astype(np.float32 if precision[0] == "e" else dtype),)
-
-    m, n, k = _length(random, 4, 200), _length(random, 8, 200), _length(random, 16, 4096)
-    kwargs: dict = {"chip": "950" if precision[0] == "e" else pick(random, "910b", "950")}
-    if precision == "hf32":
-        kwargs["cube_math_type"] = 3
-    if family == "matmul":
-        if precision == "e4m3" or (precision in ("fp16", "bf16") and random.random() < 0.25):
-            kwargs["out_dtype"] = pick(random, "float32", "bfloat16") if precision == "e4m3" else "float32"
-        batch = pick(random, (), (), (), (3,))
-        op, args = cubesim.matmul, (values(0, *batch, m, k), values(1, k, n), *bias(n))
-    elif family == "conv":
-        rank, taps = pick(random, 1, 2, 2, 2, 3), pick(random, 1, 3, 3, 3, 5)
-        taps = min(taps, 3) if rank == 3 else taps
-        channels, outputs = _length(random, 3, 160 if rank < 3 else 48), _length(random, 4, 64)
-        sizes = [int(random.integers(taps + 2, {1: 200, 2: 18, 3: 8}[rank])) for _ in range(rank)]
-        x, w = values(0, pick(random, 1, 2), channels, *sizes), values(1, outputs, channels, *[taps] * rank)
-        kwargs |= {"stride": pick(random, 1, 1, 2), "padding": pick(random, 0, taps // 2, taps // 2)}
-        op, args = getattr(cubesim, f"conv{rank}d"), (x, w, *bias(outputs))
-    elif family == "mx":
-        n, k = n + n % 2, max(96, k + k % 2)
-        a, b = (
-            cubesim.mx_quantize(x, precision, axis=axis) for x, axis in ((values(0, m, k), 1), (values(1, k, n), 0))
-        )
-        kwargs["out_dtype"] = pick(random, "float32", "bfloat16")
-        op, args = cubesim.mx_matmul, (a, b, *bias(n))
-    elif family == "sparse":
-        k, kwargs["chip"] = -(-k // 8) * 8, "910b"
-        w = values(1, n, k) * (random.random((n, k)) < pick(random, 1, 0.5))
-        op, args = cubesim.sparse_matmul, (values(0, m, k), cubesim.sparse_compress(w, prune=True), *bias(n))
-    else:
-        weight = pick(random, float(random.uniform(-0.2, 1.2)), random.random((m, n)).astype(dtype))
-        op, args = cubesim.lerp, (values(0, m, n), values(1, m, n), weight)
-    return Job(family, precision, distribution, op, args, kwargs)
+    return register

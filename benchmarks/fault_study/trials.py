@@ -1,155 +1,143 @@
-"""Correct outputs and planted faults, each with the answer that `diagnose` should give."""
+"""The outputs to judge, and the rule that says which of them differ by more than rounding."""
 
-import itertools
+import csv
+import zlib
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
+import torch
 
 import cubesim
-from benchmarks.fault_study.jobs import Job, draw, pick
-from benchmarks.fault_study.kernel import WHOLE_K, Kernel, some_tiles
-from cubesim import schedules
+from benchmarks.fault_study import kernels  # noqa: F401 (registers the recipes)
+from benchmarks.fault_study.jobs import DISTRIBUTIONS, RECIPES, TILINGS, Data, Job, Run
 
-_PRODUCTS = ("matmul", "matmul", "conv", "conv", "mx", "sparse")
-_ALL = (*_PRODUCTS, "lerp")
-_DENSE = ("matmul", "conv")
-_HALVES = ("fp16", "bf16")
-_FLOATS = (*_HALVES, "fp32", "hf32", "e4m3", "e5m2", "e2m1", "e1m2")
+HALVES = ("open", "held out")
+# Truncation doubles the RMS error, and a second rounding multiplies it by 1.41.
+RMS_RATIO, LARGEST_RATIO = 1.8, 4
+# Below this relative error, float32 sums in different orders differ by more than those ratios.
+FLOOR = 2.0**-18
 
 
 @dataclass(frozen=True)
 class Fault:
-    """`names` are the kernel's switches that plant it. `local` is the chance that it strikes some tiles only."""
-
-    cause: str | None
-    names: tuple[str, ...]
-    families: tuple[str, ...] = _PRODUCTS
-    precisions: tuple[str, ...] = ()
-    local: float = 0
-    gain: float = 1
+    job: str
+    name: str
+    causes: frozenset[str]  # the names that would send an engineer to the right place
+    half: str
 
 
-FAULTS = (
-    Fault("cube_math_type", ("HF32 flag flipped", "USE_FP16 on"), _DENSE, ("fp32", "hf32")),
-    Fault("chip", ("other chip",), (*_DENSE, "lerp"), ("hf32",)),
-    Fault("hf32_rule", ("HF32 by masking",), _DENSE, ("hf32",)),
-    Fault("truncated_output", ("cast toward zero",), (*_DENSE, "mx", "lerp"), _HALVES, 0.25),
-    Fault("saturated_output", ("saturating cast",), (*_DENSE, "sparse"), ("fp16", "int8"), gain=40),
-    Fault("split_k_16_bit", ("atomic adds in 16 bits", "16-bit workspace"), _DENSE, _HALVES, 0.25),
-    Fault(
-        "dropped_k_range",
-        ("K tail dropped", "K loop ends a tile early", "K tile skipped", "accumulator cleared midway", "K off by one"),
-        local=0.5,
-    ),
-    Fault("doubled_k_range", ("K tile repeated", "K tail moved back to a full tile"), local=0.5),
-    Fault("missing_bias", ("bias not loaded",), local=0.5),
-    Fault("doubled_bias", ("bias again in the epilogue", "bias in every slice"), local=0.25),
-    Fault("transposed_operand", ("layout tag wrong",)),
-    Fault("fractal_operand", ("operand left fractal",)),
-    Fault("transposed_output", ("output transposed",), _ALL),
-    Fault("fractal_output", ("output left fractal",)),
-    Fault("swapped_nibbles", ("high nibble first",), ("mx",), ("e2m1", "e1m2"), 0.25),
-    Fault(
-        "shifted_mx_scales", ("scale index off by one", "scale pair swapped", "scale pointer off"), ("mx",), (), 0.25
-    ),
-    Fault(
-        "wrong_sparse_indices",
-        ("index bits reversed", "index not loaded", "second index not offset", "index bytes corrupted"),
-        ("sparse",),
-        local=0.25,
-    ),
-    Fault("swapped_operands", ("ends swapped",), ("lerp",), local=0.25),
-    Fault("constant_gain", ("wrong scale",), _ALL, local=0.25),
-    Fault("unwritten_output", ("tile never stored",), _ALL, local=1),
-    Fault(None, ("stale memory", "bit flips"), _ALL, local=1),
-)
+def _read_faults() -> Iterator[Fault]:
+    seen: Counter[str] = Counter()
+    with Path(__file__).with_name("faults.csv").open() as file:
+        for row in csv.DictReader(file):
+            family = RECIPES[row["job"]].family
+            yield Fault(row["job"], row["fault"], frozenset(row["causes"].split()), HALVES[seen[family] % 2])
+            seen[family] += 1
+
+
+FAULTS = tuple(_read_faults())
+
+
+def parts(output: Any) -> list[np.ndarray]:
+    return [np.asarray(part) for part in (output if isinstance(output, tuple) else (output,))]
+
+
+def _to_torch(x: Any) -> Any:
+    if not isinstance(x, np.ndarray):
+        return x
+    return torch.tensor(x.astype(np.float32)).bfloat16() if x.dtype == ml_dtypes.bfloat16 else torch.tensor(x)
+
+
+def _from_torch(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple(map(_from_torch, x))
+    return x.double().numpy().astype(str(x.dtype).removeprefix("torch."))
+
+
+def _worse(output: np.ndarray, correct: list[np.ndarray], exact: np.ndarray) -> bool:
+    finite = np.logical_and.reduce([np.isfinite(each.astype(np.float64)) for each in correct])
+    if not np.isfinite(output.astype(np.float64)[finite]).all():
+        return True
+    errors = np.abs(np.stack([output, *correct]).astype(np.float64)[:, finite] - exact[finite])
+    rms, largest, size = np.linalg.norm(errors, axis=1), errors.max(1), np.abs(exact[finite])
+    return bool(
+        rms[0] > max(RMS_RATIO * rms[1:].max(), FLOOR * np.linalg.norm(size))
+        or largest[0] > max(LARGEST_RATIO * largest[1:].max(), FLOOR * size.max())
+    )
 
 
 @dataclass(frozen=True)
-class Trial:
-    job: Job
-    output: np.ndarray
-    source: str  # what made the output, or the fault's name
-    fault: Fault | None = None
+class Setting:
+    """A job on one dtype, distribution and chip."""
+
+    name: str
+    dtype: str
+    distribution: str
+    chip: str
+    seed: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype} {self.distribution} {self.chip}"
+
+    @cached_property
+    def job(self) -> Job:
+        seed = zlib.crc32(str(self).encode()) + self.seed
+        return RECIPES[self.name].build(Data(self.dtype, self.distribution, self.chip, seed))
+
+    @cached_property
+    def correct(self) -> list[Any]:
+        return [self.run(tiling) for tiling in TILINGS]
+
+    @cached_property
+    def reference(self) -> Any:
+        return self.correct[0] if self.job.exact else self.run(Run(working=np.float64))
+
+    def run(self, run: Run) -> Any:
+        with np.errstate(all="ignore"):
+            return self.job.kernel(run)
+
+    def output(self, source: str) -> Any:
+        """The output of "torch", of "tiling0" to "tiling2", or of the first tiling with the fault of that name."""
+        if source == "torch":
+            return _from_torch(self.job.torch(*map(_to_torch, self.job.args)))
+        if source.startswith("tiling"):
+            return self.correct[int(source.removeprefix("tiling"))]
+        return self.run(replace(TILINGS[0], fault=source))
+
+    def beyond_rounding(self, output: Any) -> bool:
+        """Whether `output` is clearly worse than every tiling's. This uses nothing of cubesim."""
+        columns = zip(parts(output), parts(self.reference), *map(parts, self.correct), strict=True)
+        if self.job.exact:
+            return not all(np.array_equal(np.float64(x), np.float64(exact), equal_nan=True) for x, exact, *_ in columns)
+        return any(_worse(x, correct, exact) for x, exact, *correct in columns)
+
+    def diagnose(self, output: Any) -> cubesim.Diagnosis:
+        return cubesim.diagnose(self.job.wrap(output), self.job.op, *self.job.args, chip=self.chip, **self.job.options)
 
 
-def planted(seed: int) -> Iterator[Trial]:
-    """The faults in turn, without end. One that changes no bit of its job's output is drawn again."""
-    for number, fault in enumerate(itertools.cycle(FAULTS)):
-        random = np.random.default_rng((seed, 1, number))
-        name, family = pick(random, *fault.names), pick(random, *fault.families)
-        while True:
-            job, kernel_seed = draw(random, family, fault.precisions, fault.gain), random.integers(1 << 32)
-            good, bad = (Kernel(job, kernel_seed, switch).run() for switch in ("", name))
-            if random.random() < fault.local:
-                bad = np.where(some_tiles(random, bad.shape, family == "conv"), bad, good)
-            if bad.tobytes() != good.tobytes() and _is_faulty(job, name, kernel_seed):
-                yield Trial(job, bad, name, fault)
-                break
+def settings(name: str, seed: int = 0) -> list[Setting]:
+    recipe = RECIPES[name]
+    return [Setting(name, *choice, seed) for choice in product(recipe.dtypes, DISTRIBUTIONS, recipe.chips)]
 
 
-def _is_faulty(job: Job, name: str, kernel_seed: int) -> bool:
-    """Some switches are no mistake for some jobs, though they change the order of summation."""
-    if "bias" in name and len(job.args) < 3:
-        return False
-    if name in ("atomic adds in 16 bits", "cast toward zero") and job.plan.format.bits != 16:
-        return False
-    splitting = name in ("atomic adds in 16 bits", "16-bit workspace", "bias in every slice")
-    return not splitting or job.plan.depth > Kernel(job, kernel_seed).tile_k
+def correct_outputs(setting: Setting, turn: int) -> Iterator[tuple[str, Any]]:
+    """The tilings take turns from setting to setting; torch runs on all."""
+    for source in [f"tiling{turn % len(TILINGS)}", *(["torch"] if setting.job.torch else [])]:
+        yield source, setting.output(source)
 
 
-def correct(seed: int) -> Iterator[Trial]:
-    """Outputs of legal K orders, rival adders and the host's BLAS. One that has the simulator's bits is drawn again."""
-    makers = {"K order": _reordered, "rival adder": _by_rival, "host BLAS": _by_host}
-    for number, (source, make) in enumerate(itertools.cycle(makers.items())):
-        random = np.random.default_rng((seed, 0, number))
-        while True:
-            families = ("matmul", "matmul", "conv", "conv", "mx", *["lerp"] * (make is _by_host))
-            job = draw(random, pick(random, *families), _FLOATS)
-            if (output := make(random, job)).tobytes() != job.run().tobytes():
-                yield Trial(job, output, source)
-                break
-
-
-def _by_host(random: np.random.Generator, job: Job) -> np.ndarray:
-    kernel = Kernel(job, random.integers(1 << 32))
-    kernel.tile_k = pick(random, kernel.tile_k, WHOLE_K)
-    return kernel.run()
-
-
-def _reordered(random: np.random.Generator, job: Job) -> np.ndarray:
-    left, right, *bias = job.args
-    if job.family == "conv":
-        order = random.permutation(left.shape[1])
-        return job.op(left[:, order], right[:, order], *bias, **job.kwargs)
-    if job.family == "mx":
-        blocks = random.permutation(left.shape[1] // 32)
-        blocks = np.append(blocks, np.arange(len(blocks), -(-left.shape[1] // 32)))
-        order = (32 * blocks[:, None] + np.arange(32)).reshape(-1)[: left.shape[1]]
-        left, right = (
-            cubesim.MXArray.from_block_scales(
-                x.elements.take(order, x.axis), x.block_scales().take(blocks, x.axis), x.axis
-            )
-            for x in (left, right)
-        )
-        return job.op(left, right, *bias, **job.kwargs)
-    if random.random() < 0.3:
-        order = pick(random, random.permutation(len(right)), np.arange(len(right))[::-1])
-        return job.op(left[..., order], right[order], *bias, **job.kwargs)
-    tile = (32, 64, pick(random, 32, 64, 256))
-    choices = (
-        schedules.Shuffled(tile=tile),
-        schedules.SplitK(pick(random, 2, 3, 8), tile=tile),
-        schedules.StreamK(tile=tile),
-        schedules.Slices(tile[2]),
-    )
-    return job.run(schedule=pick(random, *choices))
-
-
-def _by_rival(random: np.random.Generator, job: Job) -> np.ndarray:
-    plan = job.plan
-    models = ["fused", "aligned", "two_step", "exact", "fma", *plan.chip.unit(plan.kind).rivals]
-    models += ["ampere", "hopper"] * (plan.kind in _HALVES)
-    chips = [cubesim.get_chip(plan.chip, accumulation={plan.kind: model}) for model in models]
-    return job.run(chip=pick(random, *(chip for chip in chips if chip != plan.chip)))
+def planted(fault: Fault, choices: list[Setting]) -> Iterator[tuple[Setting, Any]]:
+    """For each dtype, the fault's output on the first of the shuffled settings where it is more than rounding."""
+    done = set()
+    for index in np.random.default_rng(zlib.crc32(f"{fault.job} {fault.name}".encode())).permutation(len(choices)):
+        setting = choices[index]
+        if setting.dtype not in done and setting.beyond_rounding(output := setting.output(fault.name)):
+            done.add(setting.dtype)
+            yield setting, output

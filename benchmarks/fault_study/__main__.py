@@ -1,0 +1,107 @@
+"""Judge correct outputs and planted faults with `diagnose`, and with the default standard of `compare`."""
+
+import argparse
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cubesim
+from benchmarks.fault_study.jobs import RECIPES
+from benchmarks.fault_study.trials import FAULTS, HALVES, Fault, Setting, correct_outputs, parts, planted, settings
+
+
+@dataclass(frozen=True)
+class Result:
+    setting: Setting
+    source: str
+    fault: Fault | None
+    verdict: str
+    cause: str | None = None
+    standard_passes: bool = False
+
+    @property
+    def right(self) -> bool:
+        if self.fault:
+            return self.verdict == "bug" and self.cause in self.fault.causes
+        return self.verdict in ("exact", "rounding")
+
+
+def judge(setting: Setting, source: str, output: Any, fault: Fault | None = None) -> Result:
+    pairs = zip(parts(output), parts(setting.reference), strict=True)
+    standard_passes = all(cubesim.compare(part, golden).passed for part, golden in pairs)
+    try:
+        diagnosis = setting.diagnose(output)
+    except Exception as error:  # a refusal or a crash is a wrong answer, and the study goes on
+        return Result(setting, source, fault, repr(error), None, standard_passes)
+    return Result(setting, source, fault, diagnosis.verdict, diagnosis.cause and diagnosis.cause.value, standard_passes)
+
+
+def study(name: str, seed: int) -> Iterator[Result]:
+    choices = settings(name, seed)
+    for turn, setting in enumerate(choices):
+        for source, output in correct_outputs(setting, turn):
+            if source == "torch" and setting.beyond_rounding(output):
+                yield Result(setting, source, None, "set aside")
+            else:
+                yield judge(setting, source, output)
+    for fault in FAULTS:
+        if fault.job == name:
+            for setting, output in planted(fault, choices):
+                yield judge(setting, fault.name, output, fault)
+
+
+def print_table(results: list[Result]) -> None:
+    rows: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for result in results:
+        family = RECIPES[result.setting.name].family
+        if result.fault:
+            groups = [family, result.fault.half, "all"]
+            counts = {"faulty": 1, "caught": result.verdict == "bug", "right cause": result.right}
+            counts["compare catches"] = not result.standard_passes
+        else:
+            groups = [family, "all"]
+            counts = {"correct": 1, "false alarms": not result.right, "compare fails": not result.standard_passes}
+        for group in groups:
+            rows[group].update({column: int(count) for column, count in counts.items()})
+    columns = ["correct", "false alarms", "compare fails", "faulty", "caught", "right cause", "compare catches"]
+    print(" " * 20, *(f"{column:>16}" for column in columns))
+    for group in sorted(rows, key=lambda group: (group == "all", group in HALVES)):
+        row = rows[group]
+        shares = {c: f" ({row[c] / row['faulty']:6.1%})" for c in columns[-3:] if row["faulty"]}
+        print(f"{group:20}", *(f"{str(row[column]) + shares.get(column, ''):>16}" for column in columns))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fault_study", description=__doc__)
+    parser.add_argument("jobs", nargs="*", help=f"only these, of: {', '.join(RECIPES)}")
+    parser.add_argument("--seed", type=int, default=0, help="another draw of the data")
+    parser.add_argument("--misses", choices=HALVES, help="list the false alarms, and this half's wrong answers")
+    parser.add_argument(
+        "--show",
+        nargs=5,
+        metavar=("JOB", "DTYPE", "DATA", "CHIP", "SOURCE"),
+        help="print the diagnosis of one line of --misses",
+    )
+    arguments = parser.parse_args()
+    if arguments.show:
+        setting = Setting(*arguments.show[:4], arguments.seed)
+        print(setting.diagnose(setting.output(arguments.show[4])))
+        return
+    if unknown := set(arguments.jobs) - set(RECIPES):
+        parser.error(f"no such job: {', '.join(sorted(unknown))}")
+
+    results = [result for name in arguments.jobs or RECIPES for result in study(name, arguments.seed)]
+    judged = [result for result in results if result.verdict != "set aside"]
+    print_table(judged)
+    aside = Counter(result.setting.name for result in results if result.verdict == "set aside")
+    print(f"{len({result.fault for result in judged} - {None})} faults were more than rounding on some data.")
+    print(f"torch outputs set aside as more than rounding: {dict(aside)}")
+    for result in judged if arguments.misses else ():
+        if not result.right and (not result.fault or result.fault.half == arguments.misses):
+            wanted = " or ".join(sorted(result.fault.causes)) or "bug" if result.fault else "a pass"
+            print(f"{result.setting} {result.source}: {result.verdict}, {result.cause}; wanted {wanted}")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from cubesim.aclnn.tensors import Target
-from cubesim.errors import invalid
 from cubesim.formats.catalog import Format
 from cubesim.ops.compose import Composition
 from cubesim.ops.plan import Call, Operator
@@ -47,14 +46,3 @@ def receiving(call: Call, targets: Mapping[Target, Shape]) -> Call:
         return results._make(written) if hasattr(results, "_make") else tuple(written)
 
     return call._replace(run=run)
-
-
-def refuse_unmodelled(**arguments: Any) -> None:
-    for name, argument in arguments.items():
-        if argument is not None:
-            raise invalid(f"cubesim does not model {name}; pass None")
-
-
-def refuse_unless(name: str, value: Any, *modelled: Any) -> None:
-    if not isinstance(value, int | float | str) or value not in modelled:
-        raise invalid(f"cubesim models {name} {' or '.join(map(repr, modelled))}, got {value!r:.40}")

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 
 from cubesim import vector
-from cubesim.aclnn.glue import call_of, refuse_unless, refuse_unmodelled, then
+from cubesim.aclnn.glue import call_of, then
 from cubesim.aclnn.tensors import FLOATS, Optional, OptionalOut, Out, Target, flag, only_tensor, optional, tensor
 from cubesim.errors import as_integer, invalid
 from cubesim.formats.arrays import format_of
-from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, INT32, INT64, UINT64, Format
-from cubesim.formats.nibbles import unpack_nibbles
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8, INT32, INT64, UINT64
 from cubesim.hardware.chip import Chip
 from cubesim.ops.matmul.grouped import grouped_matmul as grouped_product
 from cubesim.ops.plan import Call
 from cubesim.ops.quant.fixpipe import fixpipe
 from cubesim.ops.quant.matmul import quant_matmul
-from cubesim.ops.quant.param import pack_quant_param
+from cubesim.ops.quant.stored import int8_words, scale_or_words, unpacked, with_offset
+from cubesim.ops.unmodelled import refuse_unless, refuse_unmodelled
 
 _HALVES = (FLOAT16, BFLOAT16)
 _SCALES = (FLOAT32, BFLOAT16, INT64, UINT64)
@@ -27,24 +27,12 @@ _GELU_FORMS = {"gelu_erf": "none", "gelu_tanh": "tanh"}
 def _integers(x: Any, name: str, transposed: Any = False) -> np.ndarray:
     """int8 or int4. An int32 holds eight int4 values of the contiguous axis."""
     x = tensor(x, name, range(2, 7), (INT8, INT4, INT32))
-    if x.dtype == INT32.dtype:
-        axis = -2 if x.shape[-2] > 1 and x.strides[-2] < x.strides[-1] else -1
-        x = unpack_nibbles(np.ascontiguousarray(x.swapaxes(axis, -1)).view(np.uint8), INT4).swapaxes(axis, -1)
+    x = unpacked(x) if x.dtype == INT32.dtype else x
     return x.swapaxes(-1, -2) if transposed else x
 
 
 def _scale(x: Any, name: str) -> np.ndarray:
-    """Floats, or Fixpipe's words."""
-    x = tensor(x, name, formats=_SCALES)
-    return x.view(UINT64.dtype) if x.dtype == INT64.dtype else x
-
-
-def _with_offset(scale: np.ndarray, offset: Any, format: Format) -> np.ndarray:
-    if offset is None:
-        return scale
-    if format != INT8 or scale.dtype != FLOAT32.dtype:
-        raise invalid("an offset needs a float32 scale and an int8 output")
-    return pack_quant_param(scale, tensor(offset, "the offset", formats=(FLOAT32,)))
+    return scale_or_words(tensor(x, name, formats=_SCALES), name)
 
 
 def quant_matmul_v3(
@@ -63,7 +51,7 @@ def quant_matmul_v4(
     bias = optional(bias, "bias", formats=(INT32, *FLOATS))
     format = target.format or (BFLOAT16 if scale.dtype == BFLOAT16.dtype else FLOAT16)
     per_token = optional(pertokenScaleOptional, "pertokenScaleOptional", formats=(FLOAT32,))
-    scales = {} if format == INT32 else {"a_scale": per_token, "b_scale": _with_offset(scale, offset, format)}
+    scales = {} if format == INT32 else {"a_scale": per_token, "b_scale": with_offset(scale, offset, format)}
     return target.receiving(call_of(quant_matmul, a, b, bias, kernel="stock", chip=chip, out_dtype=format, **scales))
 
 
@@ -112,8 +100,7 @@ def weight_quant_matmul_v2(
         if quantOffsetOptional is not None:
             raise invalid("quantOffsetOptional needs quantScaleOptional")
         return Target(y, "y", (format_of(a, "x"),)).receiving(call_of(quant_matmul, a, b, **options))
-    words = _with_offset(_scale(quantScaleOptional, "quantScaleOptional"), quantOffsetOptional, INT8).reshape(-1)
-    words = words if words.dtype == UINT64.dtype else pack_quant_param(words)
+    words = int8_words(_scale(quantScaleOptional, "quantScaleOptional"), quantOffsetOptional, "quantScaleOptional")
     call = call_of(quant_matmul, a, b, out_dtype=FLOAT32, **options)
     call = then(call, lambda sums: fixpipe(sums, INT8, param=words, chip=chip), format=INT8)
     return Target(y, "y", (INT8,)).receiving(call)

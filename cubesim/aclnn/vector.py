@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cubesim import vector
-from cubesim.aclnn.glue import call_of, receiving, refuse_unless
+from cubesim.aclnn.glue import call_of, receiving
 from cubesim.aclnn.tensors import FLOATS, Optional, OptionalOut, Out, Target, int_array, optional, tensor
 from cubesim.errors import as_integer, invalid
 from cubesim.formats.arrays import format_of
@@ -14,6 +14,7 @@ from cubesim.formats.catalog import E1M2, E2M1, E4M3, E5M2, E8M0, FLOAT32, FLOAT
 from cubesim.formats.mx import prepare_mx_quantize
 from cubesim.hardware.chip import Chip
 from cubesim.ops.plan import Call, Operator
+from cubesim.ops.unmodelled import refuse_unless
 from cubesim.ops.vector.call import as_number, as_output
 from cubesim.ops.vector.casts import mx_quantize
 from cubesim.ops.vector.dynamic_quant import dynamic_quant as quantize_rows

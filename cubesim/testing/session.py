@@ -25,7 +25,7 @@ class Session:
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or importing torch would load a real torch_npu
         from cubesim.torch.npu.device import install
 
-        self._device = install(self._chip)
+        self._device = install(chip)
         self._triton: Any = None
         self._blocks, self._context = ExitStack(), copy_context()  # any thread may be the one that imports Triton
         if "triton" in sys.modules:

@@ -8,9 +8,10 @@ from torch._C import DispatchKey
 from torch.utils import backend_registration
 
 from cubesim.errors import CubeSimError
-from cubesim.hardware.lookup import ChipLike, get_chip
+from cubesim.hardware.lookup import ChipLike, soc_name
 from cubesim.torch.autocast import register_autocast
 from cubesim.torch.npu import repairs, runtime
+from cubesim.torch.npu.definition import NpuOperator
 from cubesim.torch.npu.kernels import register_kernels
 from cubesim.torch.npu.layers import register_layers
 from cubesim.torch.npu.standin import add_torch_npu
@@ -25,14 +26,15 @@ _libraries: list[torch.library.Library] = []
 
 def install(chip: ChipLike = "910b") -> Device:
     """Give torch an "npu" device with this chip's arithmetic, and stand in for torch_npu."""
-    settings = Settings.parse(get_chip(chip))
+    settings = Settings.parse(chip)
     settings.chip.require_cube()
     if _installed:
-        if (present := _installed[0].trace.settings.chip) != settings.chip:
+        if (present := _installed[0].chip) != settings.chip:
             raise CubeSimError(f"this process already simulates an {present}, and cannot change its chip")
         return _installed[0]
     _check_torch()
-    device = Device(settings)
+    device = Device(settings, soc_name(chip))
+    NpuOperator.usual_settings = lambda: device.trace.settings
     torch.utils.rename_privateuse1_backend("npu")
     backend_registration._setup_privateuseone_for_python_backend("npu", add_torch_npu(device))
     _libraries.extend(register_kernels(device))

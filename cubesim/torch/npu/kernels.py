@@ -20,7 +20,7 @@ _aten = torch.ops.aten
 _METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
 # Tensors after the first may be on the CPU.
 _TAKE_CPU_INDICES = {"index", "index_put_", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
-_EXPLICIT_KEYS = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
+
 
 
 class Kernel:
@@ -29,6 +29,7 @@ class Kernel:
     def __init__(self, device: Device, op: Any) -> None:
         self._device, self._op, self._mutates = device, op, op._schema.is_mutable
         self._mixes_devices = op.overloadpacket.__name__ in _TAKE_CPU_INDICES
+        self._is_gelu = op.overloadpacket.__name__.startswith("gelu")
         self._draws = torch.Tag.nondeterministic_seeded in op.tags
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,6 +42,8 @@ class Kernel:
             torch.set_num_threads(threads)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_gelu:
+            self._device.follow_compatible_mode()
         if self._mixes_devices and args[0].is_cpu:
             raise self._on_two_devices()
         aliases: dict[int, tuple[Tensor, Tensor]] = {}  # by the device tensor's id
@@ -101,35 +104,23 @@ def register_kernels(device: Device) -> tuple[Library, ...]:
     for name in torch._C._dispatch_get_all_op_names():
         if name in own:
             aten.impl(name, own[name], KEY)
-        elif name.startswith("aten::") and not _has_kernel(name, DispatchKey.CompositeImplicitAutograd, cpu=False):
-            base, _, overload = name.removeprefix("aten::").partition(".")
-            op = getattr(getattr(_aten, base), overload or "default")
-            if base in _METADATA:
-                aten.impl(op, partial(op._op_dk, DispatchKey.CPU), KEY)
-            elif _needs_own_kernel(op):
-                aten.impl(op, Kernel(device, op), KEY)
+        elif name.startswith("aten::") and (op := _needing_a_kernel(name)):
+            is_metadata = op.overloadpacket.__name__ in _METADATA
+            aten.impl(op, partial(op._op_dk, DispatchKey.CPU) if is_metadata else Kernel(device, op), KEY)
     return aten, others
 
 
-def _has_kernel(name: str, key: DispatchKey, cpu: bool) -> bool:
-    has = partial(_dispatch_has_kernel_for_dispatch_key, name)
-    return has(key) and has(DispatchKey.CPU) == cpu
-
-
-def _needs_own_kernel(op: Any) -> bool:
+def _needing_a_kernel(name: str) -> Any:
     """Torch prefers a composite kernel to the fallback: products would escape the table, and gradients' bits change."""
-    if _dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.CPU) or route_of(op).kind in (
-        Kind.SIMULATE,
-        Kind.OPEN,
-    ):
-        return True
-    # A composite would pass its number on as a tensor that Python cannot represent.
-    return (
-        any(str(each.type) == "number" for each in op._schema.arguments)
-        and "Tensor" in str(op._schema.arguments[0].type)
-        and not op._schema.name.endswith("_like")
-        and "new_" not in op._schema.name
-    )
+    on_cpu = _dispatch_has_kernel_for_dispatch_key(name, DispatchKey.CPU)
+    if not on_cpu and _dispatch_has_kernel_for_dispatch_key(name, DispatchKey.CompositeImplicitAutograd):
+        return None
+    base, _, overload = name.removeprefix("aten::").partition(".")
+    op = getattr(getattr(_aten, base), overload or "default")
+    # A composite would pass its number on as a kind of tensor that does not survive the way through Python.
+    types = {each.name: str(each.type) for each in op._schema.arguments}
+    takes_a_number = "number" in types.values() and "device" not in types
+    return op if on_cpu or takes_a_number or route_of(op).kind in (Kind.SIMULATE, Kind.OPEN) else None
 
 
 def _on_host(x: Any) -> Any:

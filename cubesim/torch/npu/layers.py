@@ -5,14 +5,16 @@ from typing import Any
 from torch import Tensor
 from torch.library import Library
 
-from cubesim.torch.attention import scaled_dot_product_attention
+from cubesim.torch.attention import MAX_HEAD_SIZE, scaled_dot_product_attention
 from cubesim.torch.npu.kernels import AUTOGRAD_KEY, KEY
 from cubesim.torch.npu.state import Device
 
 
 def register_layers(device: Device) -> Library:
     def attention(*args: Any, **kwargs: Any) -> Tensor:
-        return scaled_dot_product_attention(*args, **kwargs)
+        return scaled_dot_product_attention(
+            *args, **kwargs, max_head_size=256 if device.is_compatible() else MAX_HEAD_SIZE
+        )
 
     library = Library("aten", "IMPL")
     kernels = {

@@ -40,8 +40,8 @@ def to_device(x: Tensor) -> Tensor:
     """A device tensor on the same memory."""
     if x.layout != torch.strided or x.is_quantized or x.is_nested:
         raise NotImplementedError("cubesim's npu device has no sparse, nested or quantized tensors")
-    if x.is_neg() or x.is_conj():
-        x = x.resolve_neg().resolve_conj()
+    if x.is_neg() or x.is_conj() or x._is_zerotensor():
+        x = x.clone()
     return _lay_out(torch._C._acc.create_empty_tensor((0,), x.dtype), device_storage(x.untyped_storage()), x)
 
 

@@ -44,7 +44,6 @@ class Options:
         )
         given, trace = self.cube_math_type(), self._device.trace
         trace.settings = replace(trace.settings, conv=conv, matmul=matmul if given is None else given)
-        self._device.allows_internal_format = self.is_on("ALLOW_INTERNAL_FORMAT")
 
     def cube_math_type(self) -> CubeMathType | None:
         return get_cube_math_type(int(value)) if (value := self._values["CUBE_MATH_TYPE"]) else None

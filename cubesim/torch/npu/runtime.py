@@ -107,6 +107,8 @@ def check_device(device: Any = None) -> None:
 def members(device: Device, options: Options) -> dict[str, Any]:
     chip, generator, stream = device.trace.settings.chip, device.generator, Stream()
 
+    name = device.name
+
     def manual_seed(seed: int) -> None:
         generator.manual_seed(seed)
 
@@ -117,8 +119,7 @@ def members(device: Device, options: Options) -> dict[str, Any]:
         generator.set_state(new_state)
 
     def use_compatible_impl(is_enable: bool) -> None:
-        if is_enable:
-            raise NotImplementedError("cubesim does not model torch_npu's compatible mode")
+        device.compatible = is_enable
 
     def properties(device: Any = None) -> SimpleNamespace:
         cores = {
@@ -126,19 +127,17 @@ def members(device: Device, options: Options) -> dict[str, Any]:
             "vector_core_num": 2 * chip.cores,
             "multi_processor_count": 2 * chip.cores,
         }
-        return SimpleNamespace(name=chip.soc_names[:2][-1], total_memory=_host_memory(), **cores)
+        return SimpleNamespace(name=name, total_memory=_host_memory(), **cores)
 
     return {
         **dict.fromkeys(("is_available", "is_initialized"), lambda: True),
-        **dict.fromkeys(
-            ("_is_in_bad_fork", "is_current_stream_capturing", "are_compatible_impl_enabled"), lambda: False
-        ),
+        **dict.fromkeys(("_is_in_bad_fork", "is_current_stream_capturing"), lambda: False),
         **dict.fromkeys(("init", "_lazy_init"), lambda: None),
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "set_device": check_device,
         "device": _on_the_device,
-        "get_device_name": lambda device_name=None: chip.soc_names[:2][-1],
+        "get_device_name": lambda device_name=None: name,
         "get_device_properties": properties,
         "mem_get_info": lambda device=None: (_host_memory(), _host_memory()),
         **memory_members(),
@@ -161,6 +160,7 @@ def members(device: Device, options: Options) -> dict[str, Any]:
         "set_option": options.set,
         "set_compile_mode": lambda jit_compile=False: options.switch("jitCompile", jit_compile),
         "is_jit_compile_false": lambda: True,
+        "are_compatible_impl_enabled": device.is_compatible,
         "use_compatible_impl": use_compatible_impl,
         **options.namespaces(),
     }

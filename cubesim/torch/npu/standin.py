@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 
-from cubesim.torch.npu import operators, runtime, testing
+from cubesim.torch.npu import runtime, testing
+from cubesim.torch.npu.dtypes import TYPE_CONSTANTS
+from cubesim.torch.npu.formats import format_members
+from cubesim.torch.npu.operators import NPU_OPERATORS
 from cubesim.torch.npu.options import Options
 from cubesim.torch.npu.state import Device
 from cubesim.version import __version__
@@ -38,7 +41,8 @@ def add_torch_npu(device: Device) -> ModuleType:
     """Returns `torch_npu.npu`."""
     options = Options(device)
     version = f"{torch.__version__.partition('+')[0]}+cubesim.{__version__}"
-    add_module("torch_npu", {"__version__": version, **operators.MEMBERS})
+    formats = format_members(lambda: options.is_on("ALLOW_INTERNAL_FORMAT"))
+    add_module("torch_npu", {"__version__": version, **TYPE_CONSTANTS, **NPU_OPERATORS, **formats})
     members = runtime.members(device, options)
     npu = add_module("torch_npu.npu", members)
     cann = {"get_cann_version": lambda module="CANN": runtime.CANN_VERSION}

@@ -1,8 +1,10 @@
 """What the one simulated device holds: its settings, its counts and its random numbers."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,12 +55,23 @@ class DeviceGenerator(torch.Generator):
 
 
 class Device:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, name: str) -> None:
         self.trace: Trace = _Trace(settings, measures=False)
         self.thread = _PerThread(self.trace)
         self.generator = DeviceGenerator().manual_seed(torch.initial_seed())
-        self.allows_internal_format = False
+        self.name = name
+        self.compatible: bool | None = None  # None leaves it to the environment
+        self.chip = settings.chip
+        self._compatible_chip = replace(self.chip, vector=replace(self.chip.vector, gelu_ignores_approximate=False))
         self._drawing = threading.RLock()
+
+    def is_compatible(self) -> bool:
+        """Whether torch_npu's compatible mode is on. Scripts set its variable after the device has been installed."""
+        return os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1" if self.compatible is None else self.compatible
+
+    def follow_compatible_mode(self) -> None:
+        chip = self._compatible_chip if self.is_compatible() else self.chip
+        self.trace.settings = replace(self.trace.settings, chip=chip)
 
     @contextmanager
     def drawing(self) -> Iterator[None]:

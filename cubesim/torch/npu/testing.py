@@ -4,6 +4,7 @@ import inspect
 import itertools
 import os
 import random
+import sys
 import unittest
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
@@ -104,7 +105,7 @@ def get_npu_device() -> str:
 
 def _with_device_copy(x: Tensor, npu_format: int, device: Any) -> tuple[Tensor, Tensor]:
     copy = x.to(device or get_npu_device())
-    return x, copy if npu_format == -1 else torch.ops.npu.npu_format_cast(copy, npu_format)
+    return x, copy if npu_format == -1 else sys.modules["torch_npu"].npu_format_cast(copy, npu_format)
 
 
 def create_common_tensor(

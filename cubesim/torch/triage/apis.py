@@ -48,8 +48,12 @@ _DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_d
 _ALLOWED = frozenset(" ".join((_PRODUCTS, _ELEMENTWISE, _REDUCTIONS, _MOVES, _DROPOUTS)).split())
 _NAMESPACES = {"Functional": functional, "Tensor": Tensor, "Torch": torch}
 
-CASTS = {f"Tensor.{name}" for name in ["to", "type_as", "float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"]}
-CASTS |= {"NPU.npu_dtype_cast", "NPU.npu_format_cast", "Tensor.numpy", "Tensor.resolve_neg"}
+_CASTS = "to type_as float double half bfloat16 long int short char byte bool numpy resolve_neg"
+CASTS = {f"Tensor.{name}" for name in _CASTS.split()} | {"NPU.npu_dtype_cast", "NPU.npu_format_cast"}
+# These may pick any of several equal values. With the position of `dim`, and its default.
+_PICKS: dict[str, tuple[int, int | None]] = {"topk": (2, -1), "sort": (1, -1), "argsort": (1, -1)}
+_PICKS |= dict.fromkeys(("max", "min", "argmax", "argmin"), (1, None))
+PICKS = {f"{prefix}.{name}": axis for prefix in ("Tensor", "Torch") for name, axis in _PICKS.items()}
 
 _RANDOM = re.compile(r"rand|bernoulli|multinomial|normal_?$|uniform|exponential|poisson$|gumbel|rrelu|dropout")
 _IN_PLACE_OPERATOR = re.compile(r"__i(?=(add|sub|mul|div|floordiv|mod|pow|and|or|xor|lshift|rshift)__)")

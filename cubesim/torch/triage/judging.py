@@ -18,7 +18,7 @@ from cubesim.ops.vector.casts import cast
 from cubesim.torch.dispatch import Simulated
 from cubesim.torch.settings import Settings
 from cubesim.torch.tensors import tensors_in
-from cubesim.torch.triage.apis import CAST
+from cubesim.torch.triage.apis import CAST, PICKS
 from cubesim.torch.triage.readings import Forward, Reading
 from cubesim.torch.triage.records import Question
 from cubesim.torch.triage.running import Loader, Results, Run, Unanswerable, paired
@@ -29,10 +29,6 @@ ONLY_RESHAPED = "The record holds only the reshape that ends the call."
 # The simulation counts these as moves, though they or their gradients may add or round.
 _MAY_ROUND = re.compile(r"arange|linspace|index_put|scatter")
 _GRADIENT_MAY_ADD = re.compile(r"pad|pool|unfold|index|gather|take")
-# Any of several equal values may be picked. With the position of `dim`, and its default.
-_PICKS = {"topk": (2, -1), "sort": (1, -1), "argsort": (1, -1)} | dict.fromkeys(
-    ("max", "min", "argmax", "argmin"), (1, None)
-)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -105,9 +101,7 @@ class _Judge:
         assert result is not None
         result = result.detach()
         if recorded.dtype != result.dtype:  # under autocast, a gradient is widened on its way to a float32 tensor
-            if not self._run.autocast or (
-                len(self._reading) == 1 and _differing(recorded.to(result.dtype), recorded).any()
-            ):
+            if not (self._run.autocast and recorded.is_floating_point() and result.is_floating_point()):
                 raise invalid("the replay gives another dtype than the recorded one")
             recorded = recorded.to(result.dtype)
         if _same_bits(recorded, result):
@@ -149,13 +143,11 @@ class _Judge:
     def _of_move(self, recorded: Tensor, result: Tensor) -> Answer:
         if not (wrong := _differing(recorded, result)).any():
             return Answer("rounding", "Only the sign of a zero or the bits of a NaN differ.")
-        if (name := self._forward.api.partition(".")[2]) in _PICKS and self._forward.kwargs.get("sorted", True):
-            if self._is_gradient:
-                raise invalid("the gradient may follow another of several equal values")
-            if not recorded.is_floating_point() and _picks_equals(name, self._forward, self._load, recorded, result):
+        if self._forward.api in PICKS and not self._is_gradient:
+            if not self._forward.kwargs.get("sorted", True):
+                raise invalid("its order is free")
+            if recorded.dtype == torch.int64 and _picks_equals(self._forward, self._load, recorded, result):
                 return Answer("rounding", "It picks others of several equal values.")
-        elif name in _PICKS:
-            raise invalid("its order is free")
         first = wrong.nonzero()[0].tolist()
         reason = f"It has one right result, and {int(wrong.sum()):,} of {wrong.numel():,} elements differ from it."
         reason += f" At {first}, {recorded[*first].item()} should be {result[*first].item()}."
@@ -201,11 +193,11 @@ def _by_operator(simulated: Simulated, recorded: Tensor, result: Tensor) -> Diag
     return diagnose(output, operator, *args, **kwargs)
 
 
-def _picks_equals(name: str, forward: Forward, load: Loader, recorded: Tensor, result: Tensor) -> bool:
+def _picks_equals(forward: Forward, load: Loader, recorded: Tensor, result: Tensor) -> bool:
     """Whether the recorded indices are distinct, and lead to the same values as the replay's."""
-    position, default = _PICKS[name]
+    position, default = PICKS[forward.api]
     axis = forward.args[position] if len(forward.args) > position else forward.kwargs.get("dim", default)
-    if not isinstance(axis, int | None) or recorded.dtype != torch.int64:
+    if not isinstance(axis, int | None):
         return False
     x = load(forward.inputs[0])
     if axis is None:

@@ -18,7 +18,7 @@ from cubesim.torch.settings import Settings
 from cubesim.torch.simulation import replay
 from cubesim.torch.tensors import map_leaves
 from cubesim.torch.trace import Trace
-from cubesim.torch.triage.apis import checked_call
+from cubesim.torch.triage.apis import PICKS, checked_call
 from cubesim.torch.triage.readings import Forward, Reading, Tensors, Term, dtype_of
 
 Results = list[Tensor | None]
@@ -90,7 +90,7 @@ class Run:
                 return outputs
             # The device's gradient was made from the device's output.
             for x, recorded in zip(outputs, forward.outputs, strict=False):
-                if x is not None and recorded and _may_replace(x, recorded, operands):
+                if x is not None and recorded and _may_replace(x, recorded, operands) and (x.is_floating_point() or forward.api in PICKS):
                     x.data.copy_(self._load(recorded))
             return self._gradients(term, operands, outputs)
 
@@ -177,7 +177,7 @@ def _of_node(node: Any, given: Results) -> Results:
 
 def _may_replace(output: Tensor, recorded: DumpedTensor, operands: dict[int, Tensor]) -> bool:
     """Not a view, which may lie on an operand."""
-    fits = recorded.saved and output.shape == recorded.shape and output.is_floating_point()
+    fits = recorded.saved and output.shape == recorded.shape
     return fits and not output._is_view() and all(output is not x for x in operands.values())
 
 

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import to_tensor
-from cubesim.ops.plan import Call, Operator
+from cubesim.ops.compose import Composition
+from cubesim.ops.plan import Call, Operator, intercepting
 from cubesim.torch.gradients import STAND_INS
 from cubesim.torch.quantised import WeightCache, quantised_linear
 from cubesim.torch.report import ComputedBy
@@ -85,6 +86,9 @@ class Dispatcher(TorchDispatchMode):
         """A call of one of cubesim's operators, which the trace notes if it is the user's."""
         if self._in_cubesim:
             return operator(*args, **kwargs)
+        if isinstance(operator, Composition):  # its steps are the rows
+            with intercepting(self.run_own_operator):
+                return operator._run(*args, **kwargs)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             return self.trace.run_own_operator(operator, args, kwargs)
 

@@ -15,31 +15,28 @@ from cubesim.ops.vector.lerp import lerp
 from cubesim.torch.settings import Settings
 from cubesim.torch.table import Lowering, entry, one_call
 
-_Operators = dict[str, Operator[...]]
-_INSTRUCTIONS: _Operators = {
-    "exp": vector.exp,
-    "log": vector.ln,
-    "sqrt": vector.sqrt,
-    "rsqrt": vector.rsqrt,
-    "exp2": vector.exp2,
-    "log2": vector.log2,
-    "erf": vector.erf,
+_NUMBERS = "one operation, with a number in float32"
+_INSTRUCTIONS = {
+    "exp": "exp",
+    "exp2": "exp2",
+    "log": "ln",
+    "log2": "log2",
+    "sqrt": "sqrt",
+    "rsqrt": "rsqrt",
+    "erf": "erf",
 }
-_ACTIVATIONS: _Operators = {
-    "silu": vector.silu,
-    "sigmoid": vector.sigmoid,
-    "tanh": vector.tanh,
-    "leaky_relu": vector.leaky_relu,
-}
-_ARITHMETIC: _Operators = {"add": vector.add, "sub": vector.sub, "mul": vector.mul, "div": vector.divide}
+_ACTIVATIONS = ("silu", "sigmoid", "tanh", "leaky_relu")
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "divide"}
 
 
 def _unary(operator: Operator[Any], settings: Settings, x: Tensor, *parameters: Any) -> Lowering:
     return one_call(operator, x, *parameters, chip=settings.chip)
 
 
-def _binary(operator: Operator[Any], settings: Settings, x: Any, y: Any, **options: Any) -> Lowering:
-    if options.get("alpha", 1) != 1 or options.get("rounding_mode") or complex in (type(x), type(y)):
+def _binary(
+    operator: Operator[Any], settings: Settings, x: Any, y: Any, alpha: Any = 1, rounding_mode: Any = None
+) -> Lowering:
+    if alpha != 1 or rounding_mode or complex in (type(x), type(y)):
         raise invalid(f"{operator.__name__} takes no alpha, rounding_mode or complex number")
     # As an array, a number is not rounded to the tensor's type first.
     operands = (each if isinstance(each, Tensor) else np.array(each, np.float32) for each in (x, y))
@@ -47,12 +44,12 @@ def _binary(operator: Operator[Any], settings: Settings, x: Any, y: Any, **optio
         return one_call(operator, *operands, chip=settings.chip, out_dtype=torch.result_type(x, y))
 
 
-for _name, _operator in _INSTRUCTIONS.items():
-    entry(f"aten::{_name}")(partial(_unary, _operator))
-for _name, _operator in _ACTIVATIONS.items():
-    entry(f"aten::{_name}", assumed="the formula of CATLASS's epilogue")(partial(_unary, _operator))
-for _name, _operator in _ARITHMETIC.items():
-    entry(f"aten::{_name}", assumed="one operation, with a number in float32")(partial(_binary, _operator))
+for _name, _own in _INSTRUCTIONS.items():
+    entry(f"aten::{_name}")(partial(_unary, getattr(vector, _own)))
+for _name in _ACTIVATIONS:
+    entry(f"aten::{_name}", assumed="the formula of CATLASS's epilogue")(partial(_unary, getattr(vector, _name)))
+for _name, _own in _ARITHMETIC.items():
+    entry(f"aten::{_name}", assumed=_NUMBERS)(partial(_binary, getattr(vector, _own)))
 
 
 def gelu_form(chip: Chip, approximate: str) -> str:
@@ -62,6 +59,11 @@ def gelu_form(chip: Chip, approximate: str) -> str:
 @entry("aten::gelu")
 def _gelu(settings: Settings, x: Tensor, *, approximate: str = "none") -> Lowering:
     return one_call(vector.gelu, x, gelu_form(settings.chip, approximate), chip=settings.chip)
+
+
+@entry("aten::rsub", assumed=_NUMBERS)
+def _subtract_from(settings: Settings, x: Tensor, y: Any, alpha: Any = 1) -> Lowering:
+    return _binary(vector.sub, settings, y, x, alpha)
 
 
 @entry("aten::reciprocal", assumed="a division")

@@ -101,11 +101,15 @@ def is_exact(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call is one IEEE add or multiply, which gives the chip's bits on any CPU."""
     if name == "pow":
         return not isinstance(args[1], Tensor) and args[1] == 2
-    if name in ("add", "sub"):  # the CPU would round a number to 16 bits first
-        return kwargs.get("alpha", 1) == 1 and (
-            isinstance(args[1], Tensor) or getattr(args[0], "dtype", None) not in HALVES
-        )
-    return name == "mul"
+    if name not in ("add", "sub"):
+        return name == "mul"
+    x, y, *alpha = args
+    if (alpha[0] if alpha else kwargs.get("alpha", 1)) != 1:
+        return False
+    if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype is y.dtype:
+        return True
+    # Beside a 16-bit tensor, the CPU would round a number or an integer to 16 bits first.
+    return torch.result_type(x, y) not in HALVES
 
 
 def obstacle(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cubesim.errors import CubeSimError, invalid
-from cubesim.formats.arrays import to_tensor
+from cubesim.formats.arrays import tensors_in_tensors_out, to_tensor
 from cubesim.formats.catalog import Format
 from cubesim.hardware.evidence import Claim
 from cubesim.ops.plan import Call, Operator, Plan
@@ -139,8 +139,9 @@ class Trace:
     def run_own_operator(self, operator: Operator[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run and note one of cubesim's operators that the user's code calls."""
         call, shadows, worst = operator.prepare(*args, **kwargs), self.shadows, None
+        run = tensors_in_tensors_out(lambda *_, **__: call.run())
         if shadows is None or call.plan.format.is_integer:
-            result = operator(*args, **kwargs)
+            result = run(*args, **kwargs)
         else:
             local = accumulated = _first(call.reference())  # before the run, which may write to an operand
             if shadow_args := shadows.substitute((*args, *kwargs.values())):
@@ -149,7 +150,7 @@ class Trace:
                     accumulated = _first(operator.prepare(*shadow_args[: len(args)], **keywords).reference())
                 except CubeSimError:  # it takes no float64
                     shadows.restarts[f"cubesim.{operator.__name__}"] = None
-            result = operator(*args, **kwargs)
+            result = run(*args, **kwargs)
             if isinstance(output := _first(result), Tensor | np.ndarray):
                 worst = distances(output, local, accumulated, _narrowest(call.plan))
             if isinstance(output, Tensor):

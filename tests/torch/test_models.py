@@ -253,6 +253,16 @@ def test_cubesims_own_operators_are_rows_and_the_float64_run_follows_them():
     assert distance(trace.reference(result), 2 * (w[:4] + x.double() @ w.double())) < 1e-15
 
 
+def test_a_compositions_steps_are_its_rows():
+    @cubesim.operator
+    def kernel(x):
+        return cubesim.vector.exp(cubesim.matmul(x, x).cos())
+
+    with simulate() as trace:
+        kernel(torch.randn(3, 3))
+    assert [row.operation for row in trace.report(sort="order").rows] == ["cubesim.matmul", "cos", "cubesim.exp"]
+
+
 def test_a_product_on_a_thread_that_was_already_running_is_listed():
     a = torch.randn(4, 4)
     with ThreadPoolExecutor(1) as pool:

@@ -73,9 +73,12 @@ def test_a_wider_output_is_not_rounded_on_the_way():
         assert torch.sum(torch.full((4,), 30000.0).half(), 0, out=torch.empty(0)).item() == 120000
 
 
-def test_a_number_is_added_in_float32():
-    with simulate():
-        assert (torch.tensor([-1.0]).bfloat16() + (1 + 2.0**-10)).item() == 2.0**-10
+@pytest.mark.parametrize("number", [1 + 2.0**-10, torch.tensor(1 + 2.0**-10)])
+def test_a_number_is_added_in_float32(number):
+    one = torch.ones(1).bfloat16()
+    with torch.no_grad(), simulate(trace=False):
+        assert (-one + number).item() == (number - one).item() == 2.0**-10
+        assert torch.ops.aten.add.Scalar(one, 2, 3).item() == 7
 
 
 @pytest.mark.parametrize("trace", [True, False])

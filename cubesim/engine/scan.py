@@ -5,7 +5,7 @@ The order of summation depends on the shape alone, so totals have the same bits 
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,7 +31,6 @@ _CHUNK_ELEMENTS = 1 << 18
 _LANES = 8  # on every CPU, since it fixes the order of summation
 _VECTOR_BYTES = 8 * _LANES
 _TAIL_BYTES = ARGUMENTS * _VECTOR_BYTES
-blocks = partial(chunks, limit=_CHUNK_ELEMENTS)
 
 
 @dataclass(frozen=True)

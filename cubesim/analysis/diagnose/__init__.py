@@ -1,8 +1,8 @@
 """Is a mismatch rounding or a bug, where, and why?
 
-`verdict` takes each result to the `judge`. That holds a sum of products to what another order may cost (`grading`,
-`orders`), and any other float result to the error of the legal routes (`noise`, `closeness`). For a bug, `causes`
-solves for what the device did.
+`verdict` takes each result to the `judge`. `judge_order` holds a sum of products to what another order may cost
+(`grading`, `orders`), and `judge_closeness` any other float result to the error of the legal routes (`noise`,
+`closeness`). For a bug, `causes` solves for what the device did.
 """
 
 from cubesim.analysis.diagnose.causes.catalog import Cause

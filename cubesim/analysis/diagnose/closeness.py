@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cubesim.analysis.diagnose.groups import Chunk, Grouping, chunks_of_tiles, group_sums, groupings
-from cubesim.analysis.diagnose.noise import Allowance, Errors, drop_infinite, in_float32, size_bits
+from cubesim.analysis.diagnose.noise import Allowance, Errors, count_errors, drop_infinite, in_float32, size_bits
 from cubesim.analysis.diagnose.subject import differing, values_at
 from cubesim.formats.arrays import format_of
 
@@ -21,7 +21,8 @@ _FLOAT32_NOISE, _FLOAT32_MARGIN = 2.0**-15, 3
 _DRIFT, _SIGMAS = 0.1, 5  # a bias is a mean above this share of the noise, plus so many standard errors
 _SAMPLED, _SAMPLED_GROUPS, _FEWEST_FOR_QUANTILES = 1 << 15, 1 << 10, 10
 _MOST_OVER_NORM = 32
-_ERRING_MARGIN, _ERRING_SHARE, _FEWEST_ERRING = 4, 0.005, 8
+_GROSS = 0.25
+_ERRING_MARGIN, _ERRING_SHARE, _FEWEST_ERRING = 2, 0.005, 8
 
 
 class Failure(NamedTuple):
@@ -30,7 +31,8 @@ class Failure(NamedTuple):
     place: str  # "element", or a grouping's name
     biased: bool
     ratio: float
-    share: float  # of the elements that are beyond their own limit
+    beyond: int  # elements that are beyond their own limit
+    gross: int  # those of them that are off by much of their size
 
 
 class _Samples:
@@ -79,9 +81,10 @@ class Closeness:
     def admit(self, result: np.ndarray, route: str = "", errors: Errors | None = None) -> None:
         """Raise the limits to those of a route's result, or the simulation's. `errors` is for other operands."""
         errors, samples = errors or self.errors, self._samples.setdefault(route, _Samples())
-        found = drop_infinite(errors.of(result, Allowance()))
-        np.maximum(self._largest, size_bits(found), out=self._largest)
-        self._erring = max(self._erring, int(np.count_nonzero(size_bits(found))))
+        found = errors.of(result, Allowance())
+        for chunk in chunks_of_tiles(found.shape):
+            np.maximum(self._largest[chunk], size_bits(drop_infinite(found[chunk])), out=self._largest[chunk])
+        self._erring = max(self._erring, count_errors(found))
         samples.sizes = np.append(samples.sizes, abs(values_at(found, self._points)))
         samples.units = np.append(samples.units, np.nan_to_num(errors.units_at(self._points), nan=1, posinf=1))
         last_place = 1.0 if self._format.is_integer else samples.units * 2.0**-self._format.fraction_bits
@@ -92,17 +95,21 @@ class Closeness:
                 known[kind] = np.maximum(expected, known.get(kind, 0))
 
     def failure(self) -> Failure | None:
-        worst, beyond = 0.0, 0
+        worst, beyond, gross = 0.0, 0, 0
         for chunk in chunks_of_tiles(self.device.shape):
             ratios = self._element_ratios(chunk)
-            worst, beyond = max(worst, float(ratios.max())), beyond + int(np.count_nonzero(ratios > 1))
-        erring = np.count_nonzero(size_bits(self.device_errors))
+            worst, sizes = max(worst, float(ratios.max())), abs(in_float32(self.device_errors[chunk][ratios > 1]))
+            beyond, gross = (
+                beyond + sizes.size,
+                gross + int(np.count_nonzero(sizes > max(_GROSS, 4 * self._element_limit))),
+            )
+        erring = count_errors(self.device_errors)
         found = [("element", False, worst), ("output", False, erring / self._most_erring)]
         for kind, figures in zip(self._kinds, self._figures(self.device_errors, self.errors, self._kinds), strict=True):
             size, *biases = self._group_ratios(kind, figures).max((1, 2, 3)).tolist()
             found.append((kind.name, max(biases) > size, max(size, *biases)))
         place, biased, ratio = max(found, key=lambda each: each[2])
-        return Failure(place, biased, float(ratio), float(beyond / self.device.size)) if ratio > 1 else None
+        return Failure(place, biased, float(ratio), beyond, gross) if ratio > 1 else None
 
     def wrong(self) -> np.ndarray:
         """The elements beyond their limits, then all that differ in the smallest groups that fail without those."""
@@ -119,9 +126,10 @@ class Closeness:
             wrong |= erring
         return wrong if wrong.any() else changed
 
-    def noise_at(self, points: np.ndarray) -> np.ndarray:
-        """About three standard deviations of a correct result before its last rounding, at flat indices."""
-        return (self._level + 2 * self._allowance.relative) * self.errors.units_at(points)
+    @property
+    def noise(self) -> float:
+        """About three standard deviations of a correct result before its last rounding, in the errors' unit."""
+        return self._level + 2 * self._allowance.relative
 
     @cached_property
     def _points(self) -> np.ndarray:
@@ -136,7 +144,7 @@ class Closeness:
     @property
     def _most_erring(self) -> float:
         """How many elements may be other than a rounding of the exact value, which measures the faintest noise."""
-        return _ERRING_MARGIN * self._erring + max(_FEWEST_ERRING, _ERRING_SHARE * self.device.size)
+        return self._margin * _ERRING_MARGIN * self._erring + max(_FEWEST_ERRING, _ERRING_SHARE * self.device.size)
 
     @property
     def _element_limit(self) -> float:

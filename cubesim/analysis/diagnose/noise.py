@@ -98,6 +98,10 @@ def size_bits(errors: np.ndarray) -> np.ndarray:
     return bits_of(errors) & np.uint16(_SIZE_BITS)
 
 
+def count_errors(errors: np.ndarray) -> int:
+    return sum(int(np.count_nonzero(size_bits(errors[chunk]))) for chunk in chunks_of_tiles(errors.shape))
+
+
 def drop_infinite(errors: np.ndarray) -> np.ndarray:
     """A legal result's NaN or Inf excuses no other value."""
     bits_of(errors)[size_bits(errors) >= _INFINITE_BITS] = 0

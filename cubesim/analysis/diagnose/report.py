@@ -194,7 +194,7 @@ class Diagnosis(Printable):
         if found.clipped:
             yield f"Overflow: {counted(found.clipped, 'element')} of the simulation stop at the format's limit."
         if first := tape and next((each for each in ranges_by_line(tape) if each.counts[0]), None):
-            yield f"It starts at {first.line.place}, where {first.counts[0]:,} values overflow {first.format}."
+            yield f"The first overflow of {first.format} is at {first.line.place}, in {first.counts[0]:,} values."
 
 
 def _choices(invocation: Invocation) -> Iterator[Choice]:

@@ -1,9 +1,9 @@
-"""The call under examination."""
+"""The call under examination: its kind, its legal variants, and what is found of an output."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,20 @@ class Choice(NamedTuple):
     cause: str
     words: str
     output: np.ndarray
+
+
+class Judgement(NamedTuple):
+    verdict: Literal["rounding", "bug", "unjudged"]
+    reason: str
+    cause: str | None = None  # the legal choice that gives a passing output, if it came to light
+    # For a bug: the wrong elements, the values before the last rounding, and a correct result's noise at flat indices.
+    wrong: np.ndarray | None = None
+    unrounded: Callable[[], np.ndarray] | None = None
+    noise: Callable[[np.ndarray], np.ndarray] = np.zeros_like
+
+    @classmethod
+    def of_choice(cls, choice: Choice) -> "Judgement":
+        return cls("rounding", f"They are the bits of a legal choice: {choice.words}.", choice.cause)
 
 
 def is_float_product(call: Call) -> bool:

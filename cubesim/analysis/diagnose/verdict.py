@@ -128,7 +128,7 @@ def _diagnose(invocation: Invocation, given: Any, expected: np.ndarray, outcome:
         invocation,
         device,
         simulated,
-        unrounded=judgement.unrounded(),
+        unrounded=np.atleast_1d(judgement.unrounded()),
         noise=judgement.noise,
         wrong=wrong,
         describe=describe,

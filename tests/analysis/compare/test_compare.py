@@ -244,3 +244,26 @@ def test_memory_does_not_grow_with_the_arrays():
 def test_refusals(options, message):
     with pytest.raises(CubeSimError, match=message):
         compare(**{"actual": np.float16([1, 2]), "golden": [1.0, 2.0]} | options)
+
+
+def test_the_default_fails_what_a_named_standard_lets_through():
+    small, nans = np.full(99, 1e-3), np.full(99, np.nan, np.float16)
+    holes = [
+        (np.zeros(99, np.float16), small, "mixed", {}),
+        ((0.8 * small).astype(np.float16), small, "mixed", {}),
+        (nans, np.ones(99), "dual", {"baseline": nans}),
+    ]
+    for actual, golden, standard, options in holes:
+        assert compare(actual, golden, standard=standard, **options).passed
+        verdict = compare(actual, golden, **options)
+        assert not verdict.passed
+        assert verdict.reason.startswith("hole: ")
+        assert not compare(actual, golden, standard="all", **options).passed
+    assert compare(small.astype(np.float16), small).passed
+    assert compare(np.zeros(99, np.float16), np.full(99, 1e-9)).passed  # which is correctly rounded
+    with pytest.raises(CubeSimError, match="nothing to judge"):
+        compare(small, small, where=np.zeros(99, bool))
+
+
+def test_a_golden_of_zeros_has_no_ulps_to_count():
+    assert "e+" not in str(compare(np.full(9, 0.01, np.float32), np.zeros(9)))

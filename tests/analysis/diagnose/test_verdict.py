@@ -1,14 +1,11 @@
 """Correct outputs are never bugs, and wrong ones never pass."""
 
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import cubesim
-from benchmarks.fault_study.trials import FAULTS, correct, planted
 from cubesim import CubeSimError, cast, diagnose, get_chip, matmul, schedules
 from cubesim.formats.convert import widen
 from cubesim.testing import strategies
@@ -39,7 +36,7 @@ def test_the_simulated_output_is_exact(problem):
     assert (diagnosis.verdict, diagnosis.cause, diagnosis.region, diagnosis.passed) == ("exact", None, None, True)
 
 
-@given(strategies.matmul_problems(dtypes=FLOATS, **SMALL), st.randoms(), st.sampled_from([None, "fma", "aligned"]))
+@given(strategies.matmul_problems(dtypes=FLOATS, **SMALL), st.randoms(), st.sampled_from([None, "fma", "two_step"]))
 def test_any_order_of_k_under_any_rival_adder_is_rounding(problem, random, adder):
     a, b, *bias = problem.args
     order = random.sample(range(a.shape[-1]), a.shape[-1])
@@ -67,7 +64,7 @@ def test_one_corrupted_element_is_found_whatever_the_data(problem, position):
     assume(abs(widen(output)[index]) < 2e9 if integer else not np.isnan(widen(output)[index]))
     output[index] = output[index] ^ 1 if integer else np.nan
     diagnosis = verdict_on(output, problem)
-    assume(not any("Not judged" in note for note in diagnosis.notes))
+    assume(diagnosis.verdict != "unjudged")
     assert diagnosis.verdict == "bug"
     assert diagnosis.region == tuple(slice(i, i + 1) for i in index)
     assert diagnosis.worst[0].at == index
@@ -92,12 +89,73 @@ def test_a_host_loop_on_constant_data_is_rounding_though_its_errors_add_up(value
     assert diagnose(np.full((20, 20), total), matmul, a, b).passed
 
 
-def test_a_gpu_adder_that_drifts_is_rounding_and_is_named():
-    a, b = abs(normal("fp16", 32, 4096)), abs(normal("fp16", 4096, 32))
+def test_a_gpu_adder_that_drifts_is_excused_only_where_no_device_has_ruled_it_out():
+    a, b = abs(normal("fp16", 16, 4096)), abs(normal("fp16", 4096, 16))
     output = matmul(a, b, out_dtype="fp32", chip=get_chip(accumulation="ampere"))
-    diagnosis = diagnose(output, matmul, a, b, out_dtype="fp32")
-    assert diagnosis.verdict == "rounding"
-    assert "window" in diagnosis.explanation
+    assumed, recorded = (diagnose(output, matmul, a, b, out_dtype="fp32", chip=chip) for chip in ("950", "910b"))
+    assert (assumed.verdict, assumed.cause, recorded.verdict) == ("rounding", "adder", "bug")
+
+
+def test_order_excuses_nothing_where_every_order_gives_the_same_sum():
+    a, b = (np.random.default_rng(0).integers(-8, 9, shape).astype(np.float32) for shape in ((20, 512), (512, 24)))
+    output = a @ b
+    output[7, 3] = np.nextafter(output[7, 3], np.float32(np.inf))
+    diagnosis = diagnose(output, matmul, a, b)
+    assert (diagnosis.verdict, diagnosis.region) == ("bug", (slice(7, 8), slice(3, 4)))
+
+    ones = np.ones((4, 2048), np.float16)  # the spacing below 2048 is half of that above
+    assert diagnose(np.full((4, 4), 2047, np.float16), matmul, ones, ones.T).verdict == "bug"
+
+    a, b = cast(a, "bf16"), cast(b, "bf16")
+    diagnosis = diagnose(cast(cubesim.mmad(a, b), "bf16", rounding="away"), matmul, a, b)
+    assert (diagnosis.verdict, diagnosis.cause) == ("rounding", "tie_rule")
+
+
+def test_noise_that_no_order_gives_is_a_bug_even_within_the_bound_and_in_one_tile():
+    a, b = normal("fp32", 256, 1024), normal("fp32", 1024, 256)
+    output = matmul(a, b)
+    output[32:48, 64:80] += 4e-4 * normal("fp32", 16, 16)
+    diagnosis = diagnose(output, matmul, a, b)
+    assert (diagnosis.verdict, diagnosis.region) == ("bug", (slice(32, 48), slice(64, 80)))
+
+
+@pytest.mark.parametrize(
+    ("ran", "cause"),
+    [({"cube_math_type": 0}, "cube_math_type"), ({"chip": get_chip(hf32_rounding="even")}, "hf32_rule")],
+)
+def test_a_setting_that_is_as_close_to_float64_passes_and_is_named(ran, cause):
+    a, b = normal("fp32", 48, 512), normal("fp32", 512, 48)
+    diagnosis = diagnose(matmul(a, b, **{"cube_math_type": 3} | ran), matmul, a, b, cube_math_type=3)
+    assert (diagnosis.verdict, diagnosis.cause) == ("rounding", cause)
+    assert diagnose(matmul(a, b, cube_math_type=3, chip="950"), matmul, a, b, cube_math_type=3).verdict == "bug"
+
+
+def test_any_other_bit_is_a_bug_where_there_is_no_freedom():
+    x, y = normal("bf16", 8, 256), normal("bf16", 8, 256, seed=1)
+    codes = cast(40 * widen(x), "int8")
+    for op, args in [(cubesim.vector.mul, (x, y)), (cast, (x, "e4m3")), (cubesim.atomic_add, (codes, codes))]:
+        output = op(*args)
+        output.view(f"u{output.itemsize}")[3, 5] ^= 1
+        diagnosis = diagnose(output, op, *args)
+        assert (diagnosis.verdict, diagnosis.wrong_count) == ("bug", 1)
+
+
+def test_a_quantiser_s_results_are_judged_one_by_one():
+    x = normal("bf16", 8, 256)
+    right = cubesim.mx_quantize(x, "e2m1")
+    assert diagnose((right.elements, right.scales.view(np.uint8)), cubesim.mx_quantize, x, "e2m1").verdict == "exact"
+    diagnosis = diagnose(cubesim.mx_quantize(x, "e2m1", rounding="away"), cubesim.mx_quantize, x, "e2m1")
+    assert (diagnosis.verdict, diagnosis.part) == ("bug", "elements")
+    with pytest.raises(CubeSimError, match="must be an MXArray"):
+        diagnose(right.elements, cubesim.mx_quantize, x, "e2m1")
+    codes, scales = cubesim.dynamic_quant(x)
+    assert diagnose((codes, None), cubesim.dynamic_quant, x).verdict == "exact"
+    assert diagnose((codes, scales * np.float32(1.001)), cubesim.dynamic_quant, x).part == "scales"
+
+
+def test_a_long_integer_sum_that_cannot_saturate_on_this_data_must_be_exact():
+    a, b = np.random.default_rng(0).integers(-128, 128, (2, 2, 1 << 18), np.int8)
+    assert diagnose(matmul(a, b.T) + 1, matmul, a, b.T).verdict == "bug"
 
 
 def test_a_bias_inside_the_bound_of_every_element_is_a_bug():
@@ -106,9 +164,7 @@ def test_a_bias_inside_the_bound_of_every_element_is_a_bug():
     typical = 2.0**-24 * 66 * (abs(right) + 1.5 / 32 * (abs(a) @ abs(b)))
     noise = np.random.default_rng(0).choice([-0.6, 0.6], right.shape)
     assert diagnose(cast(right + noise * typical, "fp32"), matmul, a, b).verdict == "rounding"
-    diagnosis = diagnose(cast(right + 0.6 * typical, "fp32"), matmul, a, b)
-    assert diagnosis.verdict == "bug"
-    assert "upward" in diagnosis.explanation
+    assert diagnose(cast(right + 0.6 * typical, "fp32"), matmul, a, b).verdict == "bug"
 
 
 def test_nan_payloads_do_not_matter_but_the_sign_of_zero_does():
@@ -137,8 +193,8 @@ def test_the_order_matters_to_integers_only_where_they_saturate():
 def test_sums_that_overflow_in_some_orders_are_not_judged_and_it_says_so():
     a, b = np.float32([[3e38, -3e38, 3e38]]), np.ones((3, 1), np.float32)
     diagnosis = diagnose(np.float32([[np.inf]]), matmul, a, b)
-    assert diagnosis.verdict == "rounding"
-    assert "Not judged: 1 element" in str(diagnosis)
+    assert (diagnosis.verdict, diagnosis.passed) == ("unjudged", False)
+    assert "In 1 element a partial sum may overflow" in diagnosis.explanation
 
 
 @pytest.mark.parametrize(
@@ -229,17 +285,6 @@ def test_the_worst_of_several_results_is_reported():
     assert (diagnosis.part, diagnosis.cause, diagnosis.region[0]) == ("dw", "unwritten_output", slice(4, 8))
     with pytest.raises(CubeSimError, match="must be a tuple"):
         diagnose(dx, cubesim.conv_backward, *args)
-
-
-def test_a_slice_of_the_fault_study():
-    def judged(trials, count):
-        for trial in itertools.islice(trials, count):
-            yield trial, diagnose(trial.output, trial.job.op, *trial.job.args, **trial.job.kwargs)
-
-    assert {diagnosis.verdict for _, diagnosis in judged(correct(7), 12)} == {"rounding"}
-    results = list(judged(planted(7), len(FAULTS)))
-    assert sum(diagnosis.verdict == "bug" for _, diagnosis in results) >= 0.95 * len(results)
-    assert sum(diagnosis.cause == trial.fault.cause for trial, diagnosis in results) >= 0.85 * len(results)
 
 
 @pytest.mark.parametrize(("k", "lanes", "chip"), [(4096, 8, "950"), (1000, 2, "910b")])

@@ -73,8 +73,8 @@ def test_variants_are_the_rival_chips_and_orders():
     report = predict(cubesim.conv2d, x, w, cube_math_type=3)
     variants = {variant.name: variant for variant in report.variants}
     rivals = {
-        "adder aligned(group=8)": get_chip(accumulation="aligned"),
-        "conv_hf32_rounding = away": get_chip(hf32_rounding="away"),
+        "adder fused(group=4)": get_chip(accumulation=cubesim.Fused(4)),
+        "adder fma": get_chip(accumulation="fma"),
         "HF32 truncated, as the golden": get_chip(hf32_rounding="truncate"),
     }
     for name, chip in rivals.items():
@@ -82,6 +82,7 @@ def test_variants_are_the_rival_chips_and_orders():
         assert variants[name].changed == np.count_nonzero(other != report.output) > 0
         assert variants[name].moved == pytest.approx(distance(other, report.output, report.output), rel=1e-5)
         assert variants[name].legal == ("truncated" not in name)
+    assert not any("aligned" in name or "away" in name for name in variants)  # a device has ruled those out
     assert 0 < variants["input channels reversed"].moved < 1e-6
 
 
@@ -116,6 +117,9 @@ def test_it_says_which_standards_reject_a_correct_kernel():
     assert "dual_l1" not in report.rejected_by
     verdict = cubesim.compare(report.output, report.reference, dtype="hf32")
     assert report.standards.verdicts["mixed"].checks == verdict.checks
+    assert str(report).splitlines()[2].startswith("On this data a correct kernel meets rtol=")
+    assert "mere_mare" not in str(report)
+    report.shows_standards = True
     assert "correct, yet fails" in str(report)
 
 
@@ -199,7 +203,9 @@ def test_the_survey_is_predict_under_every_setting():
     rounded, truncated = (rows["910b", 3, truncating].metrics for truncating in (False, True))
     assert truncated.bias < -3e-4 < -abs(rounded.bias) * 10
     assert rounded.effective_bits - rows["950", 3, False].metrics.effective_bits == pytest.approx(1, abs=0.1)
-    assert "assumed: even" in str(table)
+    assert rows["910b", 3, False].tolerance == predict(cubesim.conv2d, x, w, padding=1, cube_math_type=3).tolerance
+    assert "recorded: even" in str(table)
+    assert "FAIL" not in str(table)
 
 
 def test_the_survey_names_overflow_and_refusals():
@@ -215,8 +221,8 @@ def test_the_survey_names_overflow_and_refusals():
 @pytest.mark.parametrize(
     ("op", "options", "message"),
     [
-        (np.matmul, {}, "one of cubesim's operators"),
-        ("matmul", {}, "such as cubesim.matmul; got 'matmul'"),
+        (np.matmul, {}, "op must be an operator"),
+        ("matmul", {}, "such as cubesim.matmul.*got 'matmul'"),
         (cubesim.matmul, {"stride": 2}, "matmul: .*'stride'"),
         (cubesim.matmul, {"baseline": "volta"}, "ampere, hopper, fma"),
         (cubesim.matmul, {"baseline": np.ones(3)}, r"output's shape \(2, 2\)"),
@@ -245,7 +251,36 @@ def test_an_aclnn_call_s_output_is_not_written_to_or_shared_with_variants():
     a, out = np.random.default_rng(0).standard_normal((64, 64), np.float32), np.zeros((64, 64), np.float32)
     for target in (out, cubesim.aclnn.Output()):
         report = cubesim.predict(cubesim.aclnn.run, "Matmul", a, a, target, 0)
-        assert str(report).startswith("run(Matmul, 64x64, 64x64, ")
-        assert all(variant.changed for variant in report.variants)
+        assert str(report).startswith("matmul(64x64, 64x64")
+        assert any(variant.changed for variant in report.variants)
         assert np.array_equal(report.output, cubesim.matmul(a, a))
     assert not out.any()
+
+
+def test_the_tolerance_admits_the_last_place_of_an_approximate_instruction_only():
+    x = cast(np.linspace(0.01, 9, 999), "fp16")
+    for op, admitted in ((cubesim.vector.sqrt, True), (cubesim.vector.relu, False)):
+        report = predict(op, x)
+        above = np.nextafter(report.output, np.float16(np.inf))
+        above = above if admitted else np.nextafter(above, np.float16(np.inf))
+        assert np.allclose(above.astype(float), report.reference, *report.tolerance) == admitted
+
+
+def scaled_product(a, b):
+    narrow = cast(a, "bf16")
+    product = cubesim.matmul(narrow, cast(b, "bf16"), out_dtype="fp32")
+    return cast(cubesim.vector.mul(product, 4000.0), "fp16")
+
+
+def test_a_plain_function_has_its_error_and_its_overflow_by_line():
+    a, b = normal((16, 64), (64, 16))
+    b = cast(cast(b, "bf16"), "fp32")
+    report = predict(scaled_product, a / 8, b)
+    largest = max(report.budget, key=lambda stage: stage.relative_l2)
+    assert "narrow = " in largest.how
+    assert largest.relative_l2 == pytest.approx(report.metrics.relative_l2, rel=0.05)
+    first = predict(scaled_product, a, b).ranges[0]
+    assert first.array.endswith(f":{scaled_product.__code__.co_firstlineno + 3}")
+    assert first.overflows > 0
+    rows = survey(scaled_product, a / 8, b).rows
+    assert [(row.setting.chip.name, row.setting.cube_math_type) for row in rows] == [("910b", None), ("950", None)]

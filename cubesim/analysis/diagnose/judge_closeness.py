@@ -1,0 +1,181 @@
+"""The verdict on a float result that has no accumulators to go by."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cubesim.analysis.diagnose.closeness import Closeness, Failure
+from cubesim.analysis.diagnose.grading import UNIT
+from cubesim.analysis.diagnose.groups import as_matrices
+from cubesim.analysis.diagnose.magnitudes import term_magnitudes
+from cubesim.analysis.diagnose.noise import Allowance, Errors, count_errors
+from cubesim.analysis.diagnose.subject import (
+    Choice,
+    Judgement,
+    differing,
+    other_chips,
+    other_routes,
+    same_bits,
+)
+from cubesim.errors import CubeSimError
+from cubesim.formats.arrays import bits_of, format_of
+from cubesim.formats.catalog import BFLOAT16, FLOAT32
+from cubesim.formats.convert import cast, widen
+from cubesim.hardware.accumulation import FMA
+from cubesim.hardware.chip import FLOAT_KINDS, INTEGER_KINDS
+from cubesim.ops.invocation import Invocation
+from cubesim.ops.rivals import host_adders, rival_chips
+
+# After so many samples of the simulation's noise, no more are drawn for an output this many times beyond a limit.
+_HOPELESS = {0: 1000, 2: 30, 4: 10, 8: 3, 16: 0}
+_HOPELESS_SHARE, _FEWEST_HOPELESS, _FEWEST_GROSS = 0.05, 64, 32
+AS_CLOSE = "is as close to float64 as {}, in size and in bias, in every element, row, column and tile."
+
+
+def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.ndarray) -> Judgement:
+    plan, roles = invocation.plan, invocation.call.roles
+    reference, notes = np.atleast_1d(invocation.reference()), []
+    for route in itertools.takewhile(lambda route: route.convention, invocation.routes()):
+        simulated, reference = _by_convention(device, simulated, reference, invocation.result_of(route))
+        notes.append(f"Either the simulation's values or {route.name} are right.")
+    errors = errors_of(invocation, simulated, reference)
+    del reference
+    shaped = device.reshape(errors.simulated.shape)
+    float_terms = 1 if roles.factors and plan.kind in INTEGER_KINDS else max(plan.depth, 1)
+    relative = 4 * UNIT * (math.sqrt(float_terms) + 1)
+    allowance = Allowance(relative, ulps=roles.approximate, working=roles.working)
+
+    def passing(reason: str) -> Judgement:
+        return Judgement("rounding", " ".join([reason, *notes]))
+
+    within = "Each is a rounding of the float64 result, to within what float32 arithmetic costs."
+    if not count_errors(errors.of(shaped, allowance)):
+        return passing(within)
+    sums_products = bool(roles.factors) and plan.kind in FLOAT_KINDS
+    allowance = _with_sizes(allowance, invocation, shaped) if sums_products else allowance._replace(nearby=1)
+    closeness = Closeness(errors.with_typical_sizes(), allowance, shaped)
+    if not count_errors(closeness.device_errors):
+        return passing(within)
+    closeness.admit(errors.simulated)
+    if (failure := closeness.failure()) and roles.summands:
+        closeness.allow(_with_sizes(allowance, invocation, shaped))
+        failure = closeness.failure()
+    if not failure:
+        return passing(f"The output {AS_CLOSE.format('the simulation')}")
+    kinds = [plan.kind]
+    chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))
+    choices = itertools.chain(other_routes(invocation), other_chips(invocation, chips))
+    if found := by_choices(closeness, failure, choices):
+        return found._replace(reason=" ".join([found.reason, *notes]))
+    if not (failure := _after_more_samples(invocation, closeness)):
+        return passing(f"The output {AS_CLOSE.format('the simulation is on such data')}")
+    errors, level = closeness.errors, closeness.noise
+    return Judgement(
+        "bug",
+        " ".join([_shortfall(failure), *notes]),
+        wrong=closeness.wrong().reshape(device.shape),
+        unrounded=invocation.call.accumulators or partial(errors.reference.reshape, device.shape),
+        noise=lambda points: level * errors.units_at(points),
+    )
+
+
+def by_choices(closeness: Closeness, failure: Failure, choices: Iterable[Choice]) -> Judgement | None:
+    """Admit one legal result after another, until the output is as good as they are. It had this `failure`."""
+    for choice in choices:
+        words, shape = choice.words, closeness.device.shape
+        if same_bits(closeness.device, choice.output.reshape(shape)):
+            return Judgement.of_choice(choice)
+        closeness.admit(choice.output.reshape(shape), words)
+        del choice  # before the next is made
+        if closeness.failure():
+            continue
+        if failure.gross > _HOPELESS_SHARE * closeness.device.size:
+            reason = f"Many are far off, but a legal choice ({words}) loses as much on this data; try milder data."
+            return Judgement("unjudged", reason)
+        return Judgement("rounding", f"The output {AS_CLOSE.format(f'a legal choice ({words})')}")
+    return None
+
+
+def errors_of(invocation: Invocation, simulated: np.ndarray, reference: np.ndarray) -> Errors:
+    plan, format = invocation.plan, format_of(simulated, "the output")
+    if format.bits <= 16:
+        reference = cast(reference, FLOAT32)  # to save memory
+    clamps = format.is_integer or format.bits < 8 or (plan.chip.saturate and format.bits < 32)
+    rank = invocation.call.roles.image_rank
+    return Errors(as_matrices(simulated, rank), as_matrices(np.atleast_1d(reference), rank), clamps)
+
+
+def _with_sizes(allowance: Allowance, invocation: Invocation, shaped: np.ndarray) -> Allowance:
+    """Room for the error of sums whose terms cancel."""
+    sizes = term_magnitudes(invocation)
+    sizes *= min(1, 1.5 / math.sqrt(max(invocation.plan.depth, 1)))
+    np.nan_to_num(sizes, copy=False, posinf=0, neginf=0)
+    return allowance._replace(sizes=cast(sizes, BFLOAT16).reshape(shaped.shape))
+
+
+def _by_convention(
+    device: np.ndarray, simulated: np.ndarray, reference: np.ndarray, other: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The simulated output and the reference, under the other convention if the device is nearer to that."""
+    free = differing(simulated, other)
+    found, ours, theirs = (widen(x[free]) for x in (device, simulated, other))
+    votes = np.count_nonzero((found == theirs) | (abs(found - theirs) < abs(found - ours)))
+    if 2 * votes <= found.size:
+        return simulated, reference
+    reference = reference.copy()
+    reference[free] += theirs - ours
+    return other, reference
+
+
+def _after_more_samples(invocation: Invocation, closeness: Closeness) -> Failure | None:
+    """The simulation may have been lucky where the device was not, so sample its noise on almost the same operands."""
+    shape, samples, failure = closeness.device.shape, _perturbed(invocation), closeness.failure()
+    size = closeness.device.size
+    for (drawn, hopeless), (wanted, _) in itertools.pairwise(_HOPELESS.items()):
+        if not failure or failure.gross >= _FEWEST_GROSS:
+            break
+        widespread = drawn > 0 and failure.beyond > _HOPELESS_SHARE * size
+        if size >= _FEWEST_HOPELESS and (failure.ratio > hopeless or widespread):
+            break
+        for other in itertools.islice(samples, wanted - drawn):
+            with suppress(CubeSimError):  # a function may take another path on other data
+                errors = errors_of(invocation, np.atleast_1d(other.run()), np.atleast_1d(other.reference()))
+                if errors.simulated.shape == shape:
+                    errors = errors._replace(rows=closeness.errors.rows, columns=closeness.errors.columns)
+                    closeness.admit(errors.simulated, errors=errors)
+        failure = closeness.failure()
+    return failure
+
+
+def _perturbed(invocation: Invocation) -> Iterator[Invocation]:
+    """The call with the last two bits of its float operands drawn afresh, again and again."""
+    random = np.random.default_rng(0)
+
+    def perturbed(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(perturbed, x))
+        if not _is_float_array(x):
+            return x
+        flips = random.integers(4, size=x.shape, dtype=np.uint8) * (np.isfinite(x) & (x != 0))
+        return np.asarray(bits_of(x) ^ flips).view(x.dtype)
+
+    arrays = {name: x for name, x in invocation.arguments.items() if type(x) is tuple or _is_float_array(x)}
+    while arrays:
+        yield invocation.changed(**{name: perturbed(x) for name, x in arrays.items()})
+
+
+def _is_float_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.itemsize > 1 and not format_of(x, "an operand").is_integer
+
+
+def _shortfall(failure: Failure) -> str:
+    if failure.place == "element":
+        return "Some elements are further from float64 than any legal route puts them."
+    where = "the output as a whole" if failure.place == "output" else f"a {failure.place}"
+    fact = "is biased" if failure.biased else "is further from float64"
+    return f"The error of {where} {fact}, by {failure.ratio:.2g} times what any legal route allows."

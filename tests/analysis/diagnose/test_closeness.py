@@ -1,0 +1,107 @@
+"""Operators with no accumulators to go by: torch's kernels pass, and faint faults do not."""
+
+import numpy as np
+import pytest
+
+import cubesim
+from cubesim import attention, cast, diagnose, vector
+from cubesim.formats.convert import widen
+from tests.analysis.diagnose.test_verdict import normal
+
+
+def fused(x, gamma, w):
+    return vector.swiglu(cubesim.matmul(vector.rms_norm(x, gamma), w))
+
+
+def masked_scores(a, b, mask):
+    return vector.add(cubesim.matmul(a, b), mask)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("data", ["normal", "positive", "outliers"])
+def test_the_kernels_of_torch_pass(data, dtype):
+    torch = pytest.importorskip("torch")
+    functional, random = torch.nn.functional, torch.manual_seed(0)
+
+    def draw(*shape, scale=1):
+        x = (torch.rand if data == "positive" else torch.randn)(shape, generator=random)
+        x[..., 5::50] *= 30 if data == "outliers" else 1
+        return (scale * x).to(getattr(torch, dtype))
+
+    x, gamma, w = draw(20, 512), draw(512), draw(512, 32, scale=0.04)
+    q, k, v = draw(1, 2, 8, 64), draw(1, 2, 600, 64), draw(1, 2, 600, 64)
+    gate, up = (functional.rms_norm(x, (512,), gamma, 1e-6) @ w).chunk(2, -1)
+    calls = [
+        (functional.layer_norm(x, (512,), gamma, gamma), vector.layer_norm, x, gamma, gamma),
+        (x.softmax(-1), vector.softmax, x),
+        (x.sum(-1), vector.sum, x),
+        (functional.gelu(x, approximate="tanh"), vector.gelu, x),
+        (functional.silu(gate) * up, fused, x, gamma, w),
+    ]
+    for call in calls:
+        diagnosis = diagnose(*call)
+        assert diagnosis.passed, diagnosis
+    diagnosis = diagnose(functional.scaled_dot_product_attention(q, k, v), attention, q, k, v, chip="910b")
+    assert diagnosis.passed, diagnosis
+
+
+@pytest.mark.parametrize(
+    "place", [np.s_[40:41, 0:64], np.s_[0:64, 5:6], np.s_[32:48, 16:32], np.s_[0:64, 0:64]], ids=str
+)
+def test_a_gain_within_each_element_s_limit_is_found_in_its_row_column_or_tile(place):
+    args = normal("bf16", 64, 128), normal("bf16", 128), cast(widen(normal("fp32", 128, 128)) / 11, "bf16")
+    output = widen(fused(*args))
+    output[place] *= 1.02
+    diagnosis = diagnose(cast(output, "bf16"), fused, *args)
+    assert diagnosis.verdict == "bug"
+    assert np.count_nonzero(diagnosis.wrong[place]) >= 0.9 * diagnosis.wrong_count
+    assert diagnosis.wrong[place].mean() > 0.5
+
+
+def test_a_truncating_cast_is_a_bias():
+    x, gamma = normal("bf16", 16, 256), normal("bf16", 256)
+    exact = vector.rms_norm.reference(x, gamma)
+    assert diagnose(cast(exact, "bf16", rounding="away"), vector.rms_norm, x, gamma).passed
+    assert diagnose(cast(exact, "bf16", rounding="truncate"), vector.rms_norm, x, gamma).verdict == "bug"
+
+
+def test_attention_that_drops_a_key_or_sees_its_padding():
+    q, k, v = (normal("bf16", 1, 2, length, 64, seed=seed) for seed, length in enumerate((16, 4096, 4096)))
+    assert diagnose(attention(q, k[:, :, 1:], v[:, :, 1:]), attention, q, k, v).verdict == "bug"
+    k[:, :, 2020:] = v[:, :, 2020:] = 0
+    padded = attention(q, k[:, :, :2048], v[:, :, :2048])
+    assert diagnose(padded, attention, q, k[:, :, :2020], v[:, :, :2020]).verdict == "bug"
+
+
+def test_rows_with_every_key_hidden_may_follow_either_convention_and_no_other():
+    q, k, v = (normal("bf16", 1, 2, length, 64, seed=seed) for seed, length in enumerate((40, 8, 8)))
+    options = {"causal": "bottom_right", "chip": "910b"}
+    for zeros in (True, False):
+        output = attention(q, k, v, zero_hidden_rows=not zeros, **options)
+        assert diagnose(output, attention, q, k, v, zero_hidden_rows=zeros, **options).passed
+        output[:, 1, :32] = normal("bf16", 32, 64) / 4
+        diagnosis = diagnose(output, attention, q, k, v, zero_hidden_rows=zeros, **options)
+        assert diagnosis.verdict == "bug"
+        assert diagnosis.location.startswith("heads 1:2 of 2, queries 0:32 of 40")
+
+
+def test_large_elements_excuse_no_others():
+    a, b = normal("bf16", 48, 64), normal("bf16", 64, 48)
+    mask = cast(np.triu(np.full((48, 48), -1e9), 1), "bf16")
+    assert diagnose(mask, masked_scores, a, b, mask).wrong_count > 0.9 * 48 * 49 / 2
+    assert diagnose(mask, cubesim.addmm, mask, a, b).wrong_count > 0.9 * 48 * 49 / 2
+
+
+def test_a_simulation_that_happens_to_be_exact_does_not_condemn_another_order():
+    def total(x):
+        return vector.add(vector.add(x[0], x[1]), x[2])
+
+    x = np.float16([[-1], [1.001], [0.0014]])  # the first sum is exact, and the other order's is not
+    x = np.hstack([x, normal("fp16", 3, 15)])
+    assert diagnose(x[0] + (x[1] + x[2]), total, x).passed
+
+
+def test_the_other_chip_s_lerp_is_named():
+    start, end = normal("fp32", 500), normal("fp32", 500, seed=1)
+    diagnosis = diagnose(cubesim.lerp(start, end, 0.3, chip="950"), cubesim.lerp, start, end, 0.3)
+    assert (diagnosis.verdict, diagnosis.cause) == ("rounding", "chip")

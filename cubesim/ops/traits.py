@@ -39,6 +39,7 @@ class Route(NamedTuple):
     changes: Arguments = UNCHANGED  # the same operator with these arguments changed
     run: Callable[[], Any] | None = None  # or a result that no arguments give
     # Where its values differ, they do so by convention and not by rounding: either is right, and nothing between.
+    # Such a route comes first.
     convention: bool = False
 
 

@@ -40,6 +40,7 @@ class _Samples:
 
     def __init__(self) -> None:
         self.sizes, self.units = np.zeros(0), np.zeros(0)
+        self.largest = 0.0  # its last `level`
         self.groups: dict[Grouping, list[np.ndarray]] = {}
 
     def reach(self, kind: Grouping, figures: np.ndarray) -> np.ndarray:
@@ -88,7 +89,8 @@ class Closeness:
         samples.sizes = np.append(samples.sizes, abs(values_at(found, self._points)))
         samples.units = np.append(samples.units, np.nan_to_num(errors.units_at(self._points), nan=1, posinf=1))
         last_place = 1.0 if self._format.is_integer else samples.units * 2.0**-self._format.fraction_bits
-        self._level = max(self._level, samples.level(last_place))
+        samples.largest = samples.level(last_place)
+        self._level = max(self._level, samples.largest)
         for kind, figures in zip(self._kinds, self._figures(found, errors, self._kinds), strict=True):
             expected = np.maximum(figures[1:], samples.reach(kind, figures[1:]))
             for known in (self._legal_figures,) if route else (self._legal_figures, self._simulated_figures):
@@ -129,7 +131,7 @@ class Closeness:
     @property
     def noise(self) -> float:
         """About three standard deviations of a correct result before its last rounding, in the errors' unit."""
-        return self._level + 2 * self._allowance.relative
+        return 3 / _SIGMAS * self._samples[""].largest + 2 * self._allowance.relative
 
     @cached_property
     def _points(self) -> np.ndarray:

@@ -21,7 +21,8 @@ from cubesim.analysis.diagnose.magnitudes import product_magnitudes
 from cubesim.analysis.diagnose.subject import Outcome, elements_at, values_at
 from cubesim.engine.scan import Terms, Totals, scan, scores
 from cubesim.formats.blocks import chunks
-from cubesim.formats.catalog import FLOAT32, FLOAT64, Rounding, get_format
+from cubesim.formats.catalog import BFLOAT16, FLOAT32, FLOAT64, Rounding, get_format
+from cubesim.formats.convert import cast
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Accumulation, Aligned, Window
 from cubesim.jit.values import F64, Value, constant, copysign, maximum, minimum, where
@@ -59,7 +60,7 @@ class OrderTolerance:
         bound = unit * (3 * math.sqrt(k) + steady + 4)
         flushes = plan.accumulation is not None and plan.accumulation.flush_results
         return cls(
-            product_magnitudes(invocation),
+            cast(product_magnitudes(invocation), BFLOAT16, rounding="ceil"),  # to save memory
             typical=unit * (2 * math.sqrt(k) + steady + 2),
             bound=bound,
             worst=max(unit * (2 * k + 4), bound),
@@ -203,13 +204,13 @@ def _grade(
 ) -> Terms:
     # Where a partial sum may overflow, the order decides between a number, Inf and NaN.
     decided = magnitude < _MAY_OVERFLOW
-    excess = where(decided, _excess(steps, device, output, accumulator), 0)
-    usual = typical * (where(is_finite(accumulator), abs(accumulator), 0) + reach * magnitude) + floor
+    found, own = _excess(steps, device, output, accumulator), where(is_finite(accumulator), abs(accumulator), 0)
+    excess, usual = where(decided, found, 0), typical * (own + reach * magnitude) + floor
     score = where(decided, excess / usual, 0)
     upward = where(score > 0, copysign(minimum(score, 1), device - accumulator), 0)
     limit = maximum(bound * magnitude, WRONG_SCORE * usual)
     return {
-        "undecided": ~decided & ~same(device, output),
+        "undecided": ~decided & ~same(device, output) & ~(found <= typical * own),
         "unusual": score > 1,
         "wrong": score > WRONG_SCORE,
         "impossible": excess > maximum(worst * magnitude, limit),

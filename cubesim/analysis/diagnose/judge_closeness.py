@@ -39,9 +39,11 @@ AS_CLOSE = "is as close to float64 as {}, in size and in bias, in every element,
 
 def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.ndarray) -> Judgement:
     plan, roles = invocation.plan, invocation.call.roles
-    reference, notes = np.atleast_1d(invocation.reference()), []
-    for route in itertools.takewhile(lambda route: route.convention, invocation.routes()):
-        simulated, reference = _by_convention(device, simulated, reference, invocation.result_of(route))
+    reference, notes, free = np.atleast_1d(invocation.reference()), [], None
+    if (route := next(iter(invocation.routes()), None)) and route.convention:
+        other = invocation.result_of(route)
+        free = _convention_followed(device, simulated, other)
+        simulated, reference = _patched(simulated, free, other), _patched(reference, free, other)
         notes.append(f"Either the simulation's values or {route.name} are right.")
     errors = errors_of(invocation, simulated, reference)
     del reference
@@ -70,7 +72,8 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
     kinds = [plan.kind]
     chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))
     choices = itertools.chain(other_routes(invocation), other_chips(invocation, chips))
-    if found := by_choices(closeness, failure, choices):
+    followed = (choice._replace(output=_patched(choice.output, free, simulated)) for choice in choices)
+    if found := by_choices(closeness, failure, followed):
         return found._replace(reason=" ".join([found.reason, *notes]))
     if not (failure := _after_more_samples(invocation, closeness)):
         return passing(f"The output {AS_CLOSE.format('the simulation is on such data')}")
@@ -118,18 +121,16 @@ def _with_sizes(allowance: Allowance, invocation: Invocation, shaped: np.ndarray
     return allowance._replace(sizes=cast(sizes, BFLOAT16).reshape(shaped.shape))
 
 
-def _by_convention(
-    device: np.ndarray, simulated: np.ndarray, reference: np.ndarray, other: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The simulated output and the reference, under the other convention if the device is nearer to that."""
+def _convention_followed(device: np.ndarray, simulated: np.ndarray, other: np.ndarray) -> np.ndarray | None:
+    """Where another convention gives other values, if the device is nearer to those than to the simulation's."""
     free = differing(simulated, other)
     found, ours, theirs = (widen(x[free]) for x in (device, simulated, other))
     votes = np.count_nonzero((found == theirs) | (abs(found - theirs) < abs(found - ours)))
-    if 2 * votes <= found.size:
-        return simulated, reference
-    reference = reference.copy()
-    reference[free] += theirs - ours
-    return other, reference
+    return free if 2 * votes > found.size else None
+
+
+def _patched(x: np.ndarray, where: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    return x if where is None else np.where(where, cast(values, x.dtype), x)
 
 
 def _after_more_samples(invocation: Invocation, closeness: Closeness) -> Failure | None:

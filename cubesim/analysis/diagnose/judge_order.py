@@ -17,7 +17,6 @@ from cubesim.analysis.diagnose.subject import (
     Judgement,
     Outcome,
     differing,
-    is_float_product,
     other_routes,
     values_at,
 )
@@ -134,7 +133,8 @@ def _by_other_adder(invocation: Invocation, tolerance: OrderTolerance, device: n
     for cause, name, chip in legal_chips(invocation.plan):
         with suppress(CubeSimError):  # the model does not cover these operands
             rival = invocation.on(chip).call
-            if is_float_product(rival) and not tolerance.grade(device, Outcome.of(rival)).suspicious:
+            outcome = Outcome.of(rival)
+            if suspects(tolerance, tolerance.grade(device, outcome), device, outcome, rival.roles.image_rank) is None:
                 return Judgement("rounding", f"That is more than usual, but it is what {name} gives.", cause)
     return None
 

@@ -139,8 +139,9 @@ def _error(formats: tuple[Format, ...], clamps: bool, working: Format, *codes: V
     allowed += where(relative > 0, constant(underflow, F64, result.lanes), 0)
     size = (abs(result - target) - allowed) / maximum(maximum(abs(target), typical), _SMALLEST_NORMAL)
     size = where(size != size, math.inf, maximum(size, 0))
-    # Whether a NaN or an Inf comes of Inf - Inf depends on the order.
+    # Whether an overflow on the way ends as NaN or as Inf depends on the order.
     as_lost = ~is_finite(result) & ~is_finite(simulated) & ((result != result) | (simulated != simulated))
+    as_lost &= ~same(simulated, reference)
     matched = same(result, reference) | as_lost | (~is_finite(result) & same(result, simulated))
     error = copysign(where(matched, 0, size), result - target)
     return encode(convert_value(error, (Conversion(FLOAT32), Conversion(BFLOAT16))), BFLOAT16)

@@ -46,6 +46,8 @@ def diagnose(device_output: Any, op: Any = None, /, *args: Any, **kwargs: Any) -
     any to skip: the diagnosis is that of the worst. With no `op`, pass `expected=`, a simulated output, and
     `reference=`, the same in float64.
     """
+    if hasattr(op, "read_output"):  # an adapter that stores the result otherwise than the operator behind it
+        device_output = op.read_output(device_output, *args, **kwargs)
     invocation = _of_arrays(args, kwargs) if op is None else bind(op, args, kwargs, copy=False)
     diagnosis = diagnose_parts(invocation, partial(_taken_apart, device_output))
     return diagnosis if op is not None else replace(diagnosis, subject="")

@@ -77,4 +77,4 @@ def test_overflow_is_mentioned_even_if_the_bits_are_right():
     big = np.full((4, 4), 300, np.float16)
     assert "Overflow: 16 elements" in str(diagnose(matmul(big, big), matmul, big, big))
     (note,) = diagnose(squared(big), squared, big).notes
-    assert f"test_report.py:{squared.__code__.co_firstlineno + 1}" in note
+    assert f"test_report.py, line {squared.__code__.co_firstlineno + 1}" in note

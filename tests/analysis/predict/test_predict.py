@@ -280,7 +280,7 @@ def test_a_plain_function_has_its_error_and_its_overflow_by_line():
     assert "narrow = " in largest.how
     assert largest.relative_l2 == pytest.approx(report.metrics.relative_l2, rel=0.05)
     first = predict(scaled_product, a, b).ranges[0]
-    assert first.array.endswith(f":{scaled_product.__code__.co_firstlineno + 3}")
+    assert first.array.endswith(f"line {scaled_product.__code__.co_firstlineno + 3}")
     assert first.overflows > 0
     rows = survey(scaled_product, a / 8, b).rows
     assert [(row.setting.chip.name, row.setting.cube_math_type) for row in rows] == [("910b", None), ("950", None)]

@@ -32,7 +32,9 @@ examples:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{TENSOR_HELP}\n\n{_EXAMPLES}"
-    add_operator_arguments(parser, optional=True)
+    # argparse takes optional operands to be absent as soon as it meets an option.
+    words = parser.get_default("words") or []
+    add_operator_arguments(parser, optional=any(word.startswith(("--expected", "--reference")) for word in words))
     parser.usage = (
         "%(prog)s OP TENSOR... --output FILE [options]\n       %(prog)s --output FILE --expected FILE --reference FILE"
     )

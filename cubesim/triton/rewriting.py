@@ -43,6 +43,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
+        if isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple):
+            del node.value.elts[len(node.targets[0].elts) :]  # the compiler ignores spare values
         node.value = _runtime_call(node.value, "assigned", [node.value])
         return node
 

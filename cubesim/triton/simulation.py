@@ -32,6 +32,9 @@ class Simulation:
     launches: int = field(default=0, init=False)
 
 
+# Kernels written for Triton-Ascend 3.2, a tutorial among them, look for these in `tl`.
+_MOVED_TO_EXTENSION = ("compile_hint", "extract_slice", "insert_slice", "get_element", "parallel", "multibuffer")
+
 _OWN: ContextVar[Simulation | None] = ContextVar("simulation", default=None)
 _open: list[Simulation] = []
 _hooks, _lock = ExitStack(), threading.Lock()
@@ -77,6 +80,10 @@ def _install(hooks: ExitStack) -> None:
         hook(kernel_type, "__call__", _call)
     hook(KernelInterface, "__getitem__", _with_grid)  # which tuners and caches around a kernel inherit too
     hook(driver, "_active", _Driver())
+    extension = getattr(getattr(tl.extra, "cann", None), "extension", None)
+    for name in _MOVED_TO_EXTENSION:
+        if hasattr(extension, name) and not hasattr(tl, name):
+            hook(tl, name, getattr(extension, name))
     hook(tl.dtype, "to_ir", lambda self, builder: self)
     for owner in (tl.tensor, tl.core.tensor_descriptor_base):
         for name, member in list(vars(owner).items()):

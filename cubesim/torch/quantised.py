@@ -14,11 +14,12 @@ from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import Format
 from cubesim.formats.convert import cast
-from cubesim.formats.mx import BLOCK_SIZE, MXArray, mx_quantize
+from cubesim.formats.mx import BLOCK_SIZE, MXArray
 from cubesim.hardware.chip import INTEGER_KINDS, Chip
 from cubesim.ops.matmul.dense import matmul
 from cubesim.ops.matmul.mx import mx_matmul
 from cubesim.ops.quant.matmul import quant_matmul
+from cubesim.ops.vector.casts import mx_quantize
 from cubesim.ops.vector.dynamic_quant import dynamic_quant
 from cubesim.torch.settings import Quantisation, Settings
 from cubesim.torch.table import Lowering, one_call
@@ -71,7 +72,7 @@ def quantised_linear(
         return one_call(mx_matmul, a, b, bias, finish=finish, chip=chip, out_dtype=dtype)
     keywords: dict[str, Any] = {"b_scale": b_scale, "kernel": "stock", "chip": chip, "finish": finish}
     if not weight_only:
-        codes, a_scale = dynamic_quant(rows, chip=chip)
+        codes, a_scale = dynamic_quant.prepare(rows, chip=chip).run()
         return one_call(quant_matmul, codes, b, bias, a_scale=a_scale, out_dtype=dtype, **keywords)
     size = _group_size(how, k)
     stock = one_call(quant_matmul, rows, b, bias, group_size=size, **keywords)
@@ -104,4 +105,5 @@ def _group_size(how: Quantisation, k: int) -> int | None:
 def _in_mx(rows: np.ndarray, format: Format, scale_alg: int) -> MXArray:
     # The quantiser refuses some short or odd K. Zeros change neither a scale nor a sum.
     padding = -rows.shape[1] % BLOCK_SIZE if rows.shape[1] else BLOCK_SIZE
-    return mx_quantize(np.pad(rows, ((0, 0), (0, padding))) if padding else rows, format, scale_alg=scale_alg)
+    padded = np.pad(rows, ((0, 0), (0, padding))) if padding else rows
+    return mx_quantize.prepare(padded, format, scale_alg=scale_alg).run()

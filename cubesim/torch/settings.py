@@ -10,11 +10,12 @@ import numpy as np
 
 from cubesim.errors import as_integer, invalid
 from cubesim.formats.catalog import Format
-from cubesim.formats.mx import BLOCK_SIZE, get_element_format, mx_quantize
+from cubesim.formats.mx import BLOCK_SIZE, get_element_format
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.matmul.mx import mx_matmul
 from cubesim.ops.precision import CubeMathType, get_cube_math_type
+from cubesim.ops.vector.casts import mx_quantize
 
 # What torch_npu passes unless it is configured.
 _MATH_TYPES = {"conv": CubeMathType.USE_HF32, "matmul": CubeMathType.KEEP_DTYPE}

@@ -132,10 +132,10 @@ class Report(Printable):
         yield from self.result_sections()
         yield from _assumption_sections(self.plan)
 
-    def result_sections(self, subject: str = "kernel") -> Iterator[Section]:
+    def result_sections(self, label: str = "") -> Iterator[Section]:
         plan, (rtol, atol), unmatched = self.plan, self.tolerance, self.metrics.non_finite
         exception = f", except in the {counted(unmatched, 'element')} that it makes NaN or Inf" if unmatched else ""
-        yield Heading(f"On this data a correct {subject} meets rtol={rtol:g}, atol={atol:g}{exception}")
+        yield Heading(f"{label}On this data a correct kernel meets rtol={rtol:g}, atol={atol:g}{exception}")
         sums = plan.kind and plan.depth and self._invocation.call.tape is None
         products = f", {counted(plan.depth, f'{plan.kind} product')} each" if sums else ""
         yield f"{plan.chip}: {shape_text(self._output.shape)} {self._format}{products}. Against float64:"
@@ -146,8 +146,8 @@ class Report(Printable):
         elif self.metrics.differing:
             yield Table(["error by stage", "", "rel L2", "max error"], self.budget, "ll")
         yield range_section(self.ranges)
-        if self.variants:
-            rows = [[v.name, percent(v.changed, self.metrics.count), v.moved, v.relative_l2] for v in self.variants]
+        if moving := [variant for variant in self.variants if variant.changed]:
+            rows = [[v.name, percent(v.changed, self.metrics.count), v.moved, v.relative_l2] for v in moving]
             yield Table(["if instead", "changed", "moves by", "rel L2"], rows)
         if self.shows_standards:
             yield from self._standard_sections()
@@ -228,7 +228,7 @@ class Reports(Printable):
     def sections(self) -> Iterator[Section]:
         yield Heading(str(self.invocation))
         for name, part in self.parts.items():
-            yield from part.result_sections(f"kernel's {name}")
+            yield from part.result_sections(f"{name}: ")
         yield from _assumption_sections(self.invocation.plan)
 
     def to_dict(self) -> dict[str, Any]:

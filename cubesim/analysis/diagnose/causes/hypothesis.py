@@ -121,6 +121,8 @@ def _noise(hypothesis: Hypothesis, patch: Patch, values: np.ndarray) -> np.ndarr
     )
     if not hypothesis.final and not mismatch.format.is_integer:
         relative += 2.0**-23 + mismatch.inexactness
+    if hypothesis.flexible and not mismatch.format.is_integer:
+        relative += 2.0 ** -(mismatch.format.fraction_bits + 2)  # it was fitted to rounded values
     change = abs(values - right)
     shrinkage = np.fmin(4 * rms(values, 1) / rms(right, 1), 1)
     noise = (patch.noise + relative * (change + rms(change, 1))) * shrinkage

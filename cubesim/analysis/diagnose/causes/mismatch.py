@@ -263,7 +263,7 @@ def finite(x: np.ndarray) -> np.ndarray:
 
 
 def rms(x: np.ndarray, axis: Any = None) -> Any:
-    return np.sqrt(np.square(x).mean(axis, keepdims=axis is not None))
+    return np.sqrt(np.square(x).sum(axis, keepdims=axis is not None) / (x.size if axis is None else x.shape[axis]))
 
 
 def spread(length: int, most: int) -> np.ndarray:

@@ -140,7 +140,11 @@ class Round:
         yield from [each for each in self.best if each.is_narrow]
 
     def alternatives(self, chosen: Trial) -> list[Hypothesis]:
-        alike = {each.hypothesis.cause: each.hypothesis for each in self.best[::-1] if _as_good(each, chosen)}
+        alike = {
+            each.hypothesis.cause: each.hypothesis
+            for each in self.best[::-1]
+            if _as_good(each, chosen) and each.whole >= chosen.whole
+        }
         return [each for cause, each in alike.items() if cause != chosen.hypothesis.cause and not each.flexible][::-1]
 
     def all_show(self, cause: Cause) -> bool:

@@ -94,6 +94,29 @@ def test_a_composition_s_faulty_line_is_named(cause, source, arguments):
     assert source in diagnosis.explanation
 
 
+def online_mean(scores, values, *, rescale=True, blocks=4):
+    top = total = output = None
+    for start in range(0, 50 * blocks, 50):
+        own = scores[:, start : start + 50]
+        old, top = top, vector.reduce_max(scores[:, : start + 50], keepdims=True)
+        weights = vector.exp(vector.sub(own, top))
+        sums, products = vector.sum(weights, keepdims=True), cubesim.matmul(weights, values[start : start + 50])
+        if old is not None:
+            decay = vector.exp(vector.sub(old, top))
+            sums = vector.mul_add(total, decay, sums)
+            output = vector.mul(output, decay) if rescale else output
+            products = vector.add(output, products)
+        total, output = sums, products
+    return vector.divide(output, total)
+
+
+@pytest.mark.parametrize(
+    ("cause", "fault"), [("missing_rescale", {"rescale": False}), ("dropped_k_range", {"blocks": 3})]
+)
+def test_faults_in_a_composition_s_loop(cause, fault):
+    assert diagnose(online_mean(X, W, **fault), online_mean, X, W).cause == cause
+
+
 def test_arrays_alone():
     reference = product(X, W)
     expected = cast(reference, "fp16")

@@ -1,10 +1,10 @@
 """A mistake that can be tried by running the call again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -84,6 +84,9 @@ class Guess:
             second_choice=self.second_choice,
             stated=self.stated,
         )
+
+
+Guesses: TypeAlias = Callable[[Invocation], Iterator[Guess]]
 
 
 class _Variant:

@@ -99,7 +99,6 @@ def line_gains(patch: Patch) -> Iterator[Hypothesis]:
                 partial(predict, axis),
                 freedom=4 * FITTED,
                 flexible=True,
-                precision=2.0**-12 * (patch.mismatch.format.bits <= 16),
             )
     if min(patch.points.shape) >= 8:
         explanation = "Each row and each column is the right one times a factor of its own"

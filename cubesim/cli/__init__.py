@@ -18,6 +18,7 @@ COMMANDS = {
     "compare": "judge a result against a golden by the vendor's standards",
     "diagnose": "tell whether a mismatch is rounding or a bug, and where",
     "run": "run torch_npu or Triton-Ascend code on a simulated device",
+    "triage": "find the first real bug in an msprobe dump",
     "catlass": "generate, run and check the CATLASS examples",
     "atk": "run an ATK case file",
     "probe": "measure a real device's adder",

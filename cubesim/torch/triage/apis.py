@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cubesim.errors import invalid
+from cubesim.torch.npu.operators import NPU_OPERATORS
 
 _PRODUCTS = """
     linear bilinear matmul mm bmm mv dot vdot inner outer addmm addmv addr addbmm baddbmm einsum tensordot conv1d conv2d
@@ -76,6 +77,8 @@ def function_of(api: str) -> Callable[..., Any]:
         namespace = torch.linalg if name.startswith("linalg.") else _NAMESPACES[prefix]
         if function := getattr(namespace, name.removeprefix("linalg."), None):
             return function
+    if prefix == "NPU" and name in NPU_OPERATORS:
+        return NPU_OPERATORS[name]
     if prefix == "Distributed":
         raise invalid("it communicates with other ranks")
     raise invalid("it is random" if _RANDOM.search(name) else "cubesim has no model of it")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from torch import Tensor
 from cubesim.analysis.diagnose import Diagnosis, diagnose
 from cubesim.errors import CubeSimError, invalid
 from cubesim.ops.vector.casts import cast
-from cubesim.torch.dispatch import Simulated
+from cubesim.torch.dispatch import Simulated, as_tensors
+from cubesim.torch.npu.operators import NPU_OPERATORS
 from cubesim.torch.settings import Settings
 from cubesim.torch.tensors import tensors_in
 from cubesim.torch.triage.apis import CAST, PICKS
@@ -29,8 +30,8 @@ ONLY_RESHAPED = "The record holds only the reshape that ends the call."
 # The simulation counts these as moves, though they or their gradients may add or round.
 _MAY_ROUND = re.compile(r"arange|linspace|index_put|scatter")
 _GRADIENT_MAY_ADD = re.compile(r"pad|pool|unfold|index|gather|take")
+_FEW_STAGES = 2
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 
 class Answer(NamedTuple):
@@ -69,7 +70,7 @@ def _is_only_reshaped(question: Question, load: Loader) -> bool:
     term = question.readings[0][0]
     match term.output_gradients, question.recorded:
         case [given], [passed] if term.inputs is None and given and passed:
-            reshaped = given.shape != passed.shape or term.forward.in_place 
+            reshaped = given.shape != passed.shape or term.forward.in_place
             if reshaped and math.prod(given.shape) == math.prod(passed.shape):
                 return _same_bits(load(given).flatten(), load(passed).flatten())
     return False
@@ -119,6 +120,8 @@ class _Judge:
 
     def _of_difference(self, recorded: Tensor, result: Tensor, at: int) -> Answer:
         log = self._run.log
+        if self._forward.api.startswith("NPU.") and len(log) == 1:
+            return _of_diagnosis(self._of_npu_gradient(recorded, result) if self._is_gradient else self._of_npu_call)
         by_torch = len(self._reading) > 1 or any(trace.report().counts.in_torch for trace in self._run.traces)
         # An operator is judged alone only if no rounded intermediate fed it, since the device's are not recorded.
         if not by_torch and all(any(_made(each, x) for x in self._results) for each in log):
@@ -130,15 +133,46 @@ class _Judge:
         if result.is_floating_point() and may_round:
             if (reference := self._in_torch(True)[at]) is None:
                 raise invalid("it has no result in float64")
-            diagnosis = diagnose(recorded, expected=result, reference=reference.detach())
-            # With no operator there are no other routes to try, but torch's own kernel is one.
-            if not diagnosis.passed and (plain := self._plain(at)) is not None and plain.dtype == recorded.dtype:
-                other = diagnose(recorded, expected=plain, reference=reference.detach())
-                diagnosis = other if other.passed else diagnosis
-            return _of_diagnosis(diagnosis)
+            return self._of_arrays(recorded, result, reference.detach(), at)
         if log:
             raise invalid("it rounds float arithmetic to integers in a way that cubesim cannot follow")
         return self._of_move(recorded, result)
+
+    def _of_arrays(self, recorded: Tensor, result: Tensor, reference: Tensor, at: int) -> Answer:
+        """With no one operator there are no other routes to try, but torch's own kernel is one."""
+        diagnosis = diagnose(recorded, expected=result, reference=reference)
+        if diagnosis.verdict != "bug":
+            return _of_diagnosis(diagnosis)
+        if (plain := self._plain(at)) is not None and plain.dtype == recorded.dtype:
+            if (other := diagnose(recorded, expected=plain, reference=reference)).passed:
+                return _of_diagnosis(other)
+        # One early rounding moves many outputs alike, which can look like a bias.
+        if len(self._run.log) > _FEW_STAGES and diagnosis.errors:
+            device, simulation = diagnosis.errors
+            if device.max_error <= 2 * simulation.max_error and device.relative_l2 <= 2 * simulation.relative_l2:
+                raise invalid("it rounds many times, and its error is too near the limit to tell")
+        return _of_diagnosis(diagnosis)
+
+    @cached_property
+    def _of_npu_call(self) -> Diagnosis:
+        """Of all its results at once, since torch_npu packs some of them otherwise than cubesim's operator."""
+        (args, kwargs, returned), operator = self._run.call, NPU_OPERATORS[self._forward.api.removeprefix("NPU.")]
+        outputs: Any = [x and self._load(x) for x in self._forward.outputs]
+        outputs = outputs[0] if isinstance(returned, Tensor) else type(returned)(outputs)
+        output, call = operator.read_output(outputs, *args, chip=self._chip, **kwargs), self._run.log[0].call
+        return diagnose(output, call.operator, *call.args, **call.kwargs)
+
+    def _of_npu_gradient(self, recorded: Tensor, result: Tensor) -> Diagnosis:
+        (simulated,) = self._run.log
+        if _made(simulated, result):
+            return _by_operator(simulated, recorded, result)
+        # Autograd has cast the operator's float32 gradient to the parameter's type.
+        operator, args, kwargs = simulated.call
+        references = tensors_in([as_tensors(operator.prepare(*args, **kwargs).reference())])
+        for own, reference in zip(tensors_in([simulated.result]), references, strict=True):
+            if _same_bits(own.detach().to(result.dtype), result):
+                return diagnose(recorded, expected=result, reference=reference)
+        raise invalid("it has no result in float64")
 
     def _of_move(self, recorded: Tensor, result: Tensor) -> Answer:
         if not (wrong := _differing(recorded, result)).any():

@@ -19,7 +19,7 @@ from cubesim.torch.triage.apis import CAST, CASTS, LINEAR_THEN_BIAS, plain_form
 _ARITHMETIC = re.compile(r"\w+\.(__r?)?(add|sub|mul|div|truediv)(__)?")
 _TAKES_INPLACE = re.compile(r"Functional\.(\w*lu6?|hard\w+|threshold|mish)")
 _NO_ARITHMETIC_KEYWORDS = ("device", "out", "memory_format", "layout", "pin_memory", "non_blocking", "requires_grad")
-_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
 
 Tensors = list[DumpedTensor | None]
 
@@ -59,9 +59,9 @@ def leaves(item: Any) -> Tensors:
 
 
 def dtype_of(x: DumpedTensor) -> torch.dtype:
-    if x.dtype not in _DTYPES:
+    if (dtype := _DTYPES.get(x.dtype.removeprefix("torch."))) is None:
         raise invalid(f"torch has no dtype {x.dtype!r:.40}")
-    return _DTYPES[x.dtype]
+    return dtype
 
 
 def part_of(call: DumpedCall, name: str) -> list[Any]:
@@ -79,13 +79,20 @@ def forward_of(api: str, call: DumpedCall) -> Forward:
         return Forward(CAST, [*args[:1], dtype_of(first)], {}, outputs)
     given = typed(call.parts.get("kwargs", {}), dict, "its input_kwargs")
     kwargs = {
-        name: _DTYPES.get(str(x)) if name in ("dtype", "output_dtype") else _restored(x, first)
+        name: _named_type(str(x)) if name in ("dtype", "output_dtype") else _restored(x, first)
         for name, x in given.items()
         if name not in _NO_ARITHMETIC_KEYWORDS
     }
+    if kwargs.get("dst_type") == torch.int32:  # which is how int4 is packed
+        kwargs["dst_type"] = torch.quint4x2
     plain, args = plain_form(api), [_restored(x, first) for x in args]
     flagged = kwargs.get("inplace") or (_TAKES_INPLACE.fullmatch(api) and args and args[-1] is True)
     return Forward(plain, args, kwargs, outputs, bool(plain != api or flagged or "out" in given))
+
+
+def _named_type(text: str) -> torch.dtype | int | None:
+    """torch_npu has numbers for the types that torch lacks."""
+    return int(text) if text.isdecimal() else _DTYPES.get(text.removeprefix("torch."))
 
 
 def _restored(argument: Any, output: DumpedTensor) -> Any:

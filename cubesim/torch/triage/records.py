@@ -24,6 +24,8 @@ from cubesim.torch.triage.readings import (
 
 _MODULE = re.compile(r"((?:Module|Cell)\..+)\.(forward|backward|parameters_grad)(?:\.(\d+))?")
 _API = re.compile(r"(.+)\.(\d+)\.(forward|backward)")
+
+
 class Doubt(NamedTuple):
     """Why a difference proves no bug, if it is in more than this share of the elements that are not zero."""
 

@@ -67,6 +67,7 @@ class Run:
         self.traces: list[Trace] = []
         # The type that autocast gave the operands, which msprobe records as they were before.
         self.autocast: dict[int, torch.dtype] = {}
+        self.call: tuple[list[Any], dict[str, Any], Any] = [], {}, None  # the forward call's arguments and result
 
     def in_torch(self, wide: bool) -> "Run":
         other = Run(self._load, None, wide)
@@ -90,7 +91,12 @@ class Run:
                 return outputs
             # The device's gradient was made from the device's output.
             for x, recorded in zip(outputs, forward.outputs, strict=False):
-                if x is not None and recorded and _may_replace(x, recorded, operands) and (x.is_floating_point() or forward.api in PICKS):
+                if (
+                    x is not None
+                    and recorded
+                    and _may_replace(x, recorded, operands)
+                    and (x.is_floating_point() or forward.api in PICKS)
+                ):
                     x.data.copy_(self._load(recorded))
             return self._gradients(term, operands, outputs)
 
@@ -126,8 +132,9 @@ class Run:
         args, kwargs = map_leaves(argument, [forward.args, forward.kwargs])
         if _SIZED.fullmatch(forward.api):
             _check_size(forward, args, kwargs)
-        outputs = _flat(self._computed(partial(self._call, forward, args, kwargs), kept=not is_gradient))
-        return operands, outputs
+        result = self._computed(partial(self._call, forward, args, kwargs), kept=not is_gradient)
+        self.call = args, kwargs, result
+        return operands, _flat(result)
 
     def _call(self, forward: Forward, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if forward.api.endswith("fill_"):

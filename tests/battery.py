@@ -44,10 +44,11 @@ def calls():
         ("bf16", get_chip(accumulation="exact", saturate=True), "extreme"),
         ("bf16", get_chip(accumulation=TwoStep(8)), "wide"),
         ("bf16", get_chip(accumulation=Fused(3, "truncate")), "subnormal"),
-        ("fp16", get_chip(accumulation="hopper"), "ties"),
     ]:
         operands = data(dtype, 13, 70, kind=kind), data(dtype, 70, 32, kind=kind)
         yield f"mmad {dtype} {kind}", cubesim.mmad, operands, {"chip": chip}
+    operands = data("fp16", 13, 70), data("fp16", 70, 32)
+    yield "mmad as Hopper", cubesim.mmad, operands, {"chip": get_chip(accumulation="hopper")}
 
     a, b, bias = spiked("fp16", 13, 300), data("fp16", 300, 35), data("fp16", 35)
     yield "matmul", cubesim.matmul, (a, b, bias), {}

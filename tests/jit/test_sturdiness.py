@@ -65,6 +65,8 @@ def run(code, **variables):
 
 def test_the_battery_calls_every_operator():
     assert {function for _, function, _, _ in battery.calls()} >= set(OPERATORS.values())
+    names = [name for name, *_ in battery.calls()]
+    assert len(set(names)) == len(names)
 
 
 def test_every_cpu_gives_the_same_bits_as_the_first_release():

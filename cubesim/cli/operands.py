@@ -16,9 +16,10 @@ from cubesim.errors import CubeSimError, invalid
 from cubesim.files.operands import addend_format, cast_within_range, mx_as_stored, plausible_scales, sparse_as_stored
 from cubesim.formats.arrays import format_of
 from cubesim.formats.catalog import BFLOAT16, E4M3, E8M0, FLOAT32, INT8, INT32, UINT8, Format, get_format
-from cubesim.formats.mx import MXArray, mx_quantize
+from cubesim.formats.mx import MXArray
 from cubesim.hardware.layouts import get_layout
 from cubesim.hardware.sparsity import SparseWeights, sparse_compress
+from cubesim.ops.vector.casts import mx_quantize
 
 Quantized = Callable[[str, np.ndarray, MXArray], object]
 

@@ -99,7 +99,7 @@ class Dispatcher(TorchDispatchMode):
     def _in_torch(self, func: Any, route: Route, args: Arguments, kwargs: Keywords, reason: str) -> Any:
         """With a `reason`, the call is listed as not simulated. If it is simply wrong, torch raises its own error."""
         trace, shadows = self.trace, self.trace.shadows
-        if route.kind is Kind.MOVE or (route.kind is Kind.CAST and not _narrows(route, args, kwargs)):
+        if not _rounds(route, args, kwargs):
             return func(*args, **kwargs) if shadows is None else shadows.follow(func, args, kwargs)
         stand_in, chip = STAND_INS.get(route.name), trace.settings.chip
 
@@ -202,8 +202,12 @@ def _outputs(func: Any, args: Arguments, kwargs: Keywords, result: Any) -> list[
     return written_tensors(func, args, kwargs) if result is None else tensors_in([result])
 
 
-def _narrows(route: Route, args: Arguments, kwargs: Keywords) -> bool:
-    """Whether a cast or copy goes from one float type to another that cannot hold all its values."""
+def _rounds(route: Route, args: Arguments, kwargs: Keywords) -> bool:
+    """Whether the call computes anything. A cast or copy does if it goes to a float type that has fewer values."""
+    if route.kind is Kind.MOVE:
+        return "index_put" in route.name and len(args) > 3 and args[3]  # it accumulates
+    if route.kind is not Kind.CAST:
+        return True
     source, target = (args[1], args[0].dtype) if route.name == "copy" else (args[0], kwargs.get("dtype"))
     if target is None or not target.is_floating_point or not isinstance(source, Tensor):
         return False

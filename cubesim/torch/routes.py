@@ -24,15 +24,14 @@ _MATRIX_OPERATION = re.compile(
 _NAMESPACES_WITHOUT_ARITHMETIC = {"profiler", "prim", "prims", "c10d", "_c10d_functional"}
 # These copy or choose values, and round none.
 _MOVES = re.compile(
-    r"new_\w+|\w+_like|\w+_copy|\w+_scatter|\w*(split|index|pad)\w*(?<!_add)(?<!_reduce)|_unsafe_view|set|resize\w*"
-    r"|clone|cat|stack|gather|scatter|take|put|embedding|where|masked_(fill|select)|fill\w*|zero|flip|roll|repeat"
-    r"|tri[lu]|neg|abs|sign|sgn|floor|ceil|round|trunc|relu|(hardtanh|threshold)(_backward)?|clamp\w*|nan_to_num"
-    r"|a?(max|min)(imum)?|sort|topk|\w*max_pool\w+|(slice|select|diagonal)_backward|upsample_nearest\dd|im2col"
-    r"|pixel_\w+|_to_(sparse|dense)\w*|lift_fresh|_local_scalar_dense|_foreach_(zero|neg|abs)"
+    r"new_\w+|\w+_like|\w+_copy|\w+_scatter|\w*(split|index|pad)\w*(?<!_add)(?<!_reduce)(?<!_backward)|_unsafe_view|set"
+    r"|resize\w*|clone|cat|stack|gather|scatter|take|put|embedding|where|masked_(fill|select)|fill\w*|zero|flip|roll"
+    r"|repeat|tri[lu]|neg|abs|sign|sgn|floor|ceil|round|trunc|relu|(hardtanh|threshold)(_backward)?|clamp\w*"
+    r"|nan_to_num|a?(max|min)(imum)?|sort|topk|\w*max_pool\w+|(slice|select|diagonal)_backward|upsample_nearest\dd"
+    r"|im2col|pixel_\w+|_to_(sparse|dense)\w*|lift_fresh|_local_scalar_dense|_foreach_(zero|neg|abs)"
 )
-_LABELS = dict.fromkeys(
-    ("mm", "bmm", "mv", "dot", "vdot", "int_mm", "addmm", "addmv", "baddbmm", "addbmm"), "matmul"
-) | {"convolution": "conv"}
+_MATMULS = ("mm", "bmm", "mv", "dot", "vdot", "int_mm", "addmm", "addmv", "baddbmm", "addbmm")
+_LABELS = dict.fromkeys(_MATMULS, "matmul") | {"convolution": "conv", "nll_loss_forward": "nll_loss"}
 _CASTS = {"_to_copy", "copy"}
 _HIDDEN = "the simulation cannot see inside it"
 

@@ -208,7 +208,13 @@ class Squares(nn.Module):
 
 @pytest.mark.parametrize(
     ("overflow", "operation"),
-    [(Squares(), "mul"), (torch.exp, "exp"), (torch.sinh, "sinh"), (lambda x: (x.float() * 300).half(), "cast")],
+    [
+        (Squares(), "mul"),
+        (torch.exp, "exp"),
+        (torch.sinh, "sinh"),
+        (lambda x: (x.float() * 300).half(), "cast"),
+        (lambda x: (x * 200).index_put([torch.tensor([0])], x * 200, accumulate=True), "index_put"),
+    ],
 )
 def test_an_overflow_of_any_kind_is_found(overflow, operation):
     layer = nn.Linear(2, 2, dtype=torch.float16)

@@ -1,6 +1,7 @@
 """Below autograd, where every forward and backward operator passes: send what the table has to the chip."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ class Dispatcher(TorchDispatchMode):
     """Runs torch's operators on CPU tensors under the trace's settings. One serves one thread."""
 
     supports_higher_order_operators = True
+    # Set by the "npu" device, which hands `run` the CPU tensors that its own stand for.
+    detour: ClassVar[Callable[["Dispatcher", Any, Arguments, Keywords], Any] | None] = None
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -52,7 +55,7 @@ class Dispatcher(TorchDispatchMode):
             if each.__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 return NotImplemented  # a tensor subclass goes first, and comes back with plain tensors
         with torch._C.DisableTorchFunction():
-            return self.run(func, args, kwargs or {})
+            return (Dispatcher.detour or Dispatcher.run)(self, func, args, kwargs or {})
 
     def run(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The result of one operator overload, such as `torch.ops.aten.mm.default`."""

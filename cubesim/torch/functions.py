@@ -105,7 +105,7 @@ class Layers(TorchFunctionMode):
             with torch.autocast("cpu", enabled=False):
                 return self._linear(input, self._cast_weight(weight, dtype), bias)
         role = self._trace.linear_role()
-        if _can_skip_dispatcher() and _is_one_product(input, weight, bias):
+        if _can_skip_dispatcher() and is_one_product(input, weight, bias):
             mode = _pop_torch_dispatch_stack(None)
             try:
                 return self._as(role, self._dispatcher.run_linear, input, weight, bias)
@@ -154,7 +154,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
-def _is_one_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def is_one_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether torch would make one product of these, with nothing above the dispatcher that has to see it."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing():
         return False

@@ -33,7 +33,7 @@ from cubesim.ops.precision import Cube
 __all__ = ["mmad", "round_to", "to_hf32"]
 
 _FORMATS = {types.float32: FLOAT32, types.float64: FLOAT64}
-_STRICT_FLOATS = {"fastmath": False}  # whatever the calling kernel allows
+_STRICT_FLOATS: Any = {"fastmath": False}  # whatever the calling kernel allows
 _Steps = tuple[Conversion, ...]
 
 

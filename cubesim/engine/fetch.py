@@ -14,6 +14,7 @@ from cubesim.engine.copiers import Patch
 from cubesim.engine.views import Geometry, View, size_of
 from cubesim.jit.integers import round_up
 from cubesim.jit.loops import address_of, call, clear_bytes, copy_bytes, numba_kernel, pointer, stack
+from cubesim.jit.records import ABSENT
 
 ROWS_AT_ONCE = 64
 _SHORTEST_RUN = 4
@@ -64,7 +65,9 @@ class Source:
     row_stride: int  # where dense rows are evenly spaced and so can be read in place, or else 0
 
 
-def source(view: View) -> Source:
+def source(view: View | None) -> Source:
+    if view is None:
+        return ABSENT
     layout, size, bounded = layout_of(view), view.item_size, view.bounds is not None
     if layout is Layout.DENSE:
         return Source(

@@ -40,7 +40,7 @@ class Grid:
 @dataclass(frozen=True)
 class Operand:
     codes: Source
-    scales: Source | None
+    scales: Source  # or absent
     packer: int
     k_major: int  # B's codes are fetched as its transpose
     k_multiple: int  # the packer reads K in runs of this length
@@ -54,7 +54,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Output:
-    start: Source | None  # what the accumulators start from, if not zero
+    start: Source  # what the accumulators start from; absent for zero
     destination: Destination
     range_check: int  # the `accumulator_check`
     direct_stride: int  # between the output's rows, if micro-kernels can write there themselves, or else 0

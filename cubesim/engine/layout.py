@@ -58,7 +58,7 @@ class Problem(NamedTuple):
 def lay_out(problem: Problem, threads: int) -> tuple[Job, int]:
     """The job, and the bytes of scratch memory that it needs."""
     arithmetic, a, b, c, out, storing, sizes = problem
-    decoding = b.decoding(arithmetic, _is_k_major(b.view))
+    decoding = b.decoding(arithmetic, _is_k_major(b.view) and not arithmetic.is_exact)
     few_rows = sizes.rows <= _MOST_STREAMING_ROWS and sizes.columns * sizes.k >= _FEWEST_STREAMED
     streams = few_rows and can_stream(decoding, sizes.k)
     sizes = sizes._replace(k_multiple=math.lcm(sizes.k_multiple, preferred_multiple(a.view)))
@@ -79,7 +79,7 @@ def lay_out(problem: Problem, threads: int) -> tuple[Job, int]:
     )
     left, right = _a_operand(a, arithmetic, blocks), _b_operand(b, decoding, blocks, streams)
     output = Output(
-        start=c and source(c),
+        start=source(c),
         destination=destination(out, storing),
         range_check=accumulator_check(arithmetic).address if arithmetic.model else 0,
         direct_stride=out.rows[0].stride if _holds_accumulators(out, storing) else 0,
@@ -117,7 +117,7 @@ def _a_operand(a: Factor, arithmetic: Arithmetic, blocks: Blocks) -> Operand:
     k = round_up(blocks.k, FETCH_MULTIPLE)
     return Operand(
         codes=source(a.view),
-        scales=a.scales and source(a.scales),
+        scales=source(a.scales),
         packer=a_packer(a.decoding(arithmetic)).address,
         k_major=False,
         k_multiple=target().vector_bytes // 4,
@@ -136,7 +136,7 @@ def _b_operand(b: Factor, decoding: Decoding, blocks: Blocks, streams: bool) -> 
     row_bytes = arithmetic.panel_columns * arithmetic.element.size
     return Operand(
         codes=source(b.view.transposed() if decoding.k_major else b.view),
-        scales=b.scales and source(b.scales),
+        scales=source(b.scales),
         packer=b_packer(decoding, width).address,
         k_major=decoding.k_major,
         k_multiple=CACHE_LINE // size,

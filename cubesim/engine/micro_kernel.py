@@ -14,7 +14,7 @@ from cubesim.engine.operands import CACHE_LINE, CodeReader, Decoding, scale_code
 from cubesim.engine.ranges import OPERAND_EXPONENTS, SCALE_EXPONENTS, RangeWatch
 from cubesim.engine.register_block import Columns, Grade, RegisterBlock
 from cubesim.engine.steps import Cells, settle, step
-from cubesim.formats.catalog import FLOAT16, FLOAT32
+from cubesim.formats.catalog import FLOAT32
 from cubesim.hardware.accumulation import Aligned, Window
 from cubesim.jit.compiler import Body, kernel
 from cubesim.jit.flow import Variable, loop
@@ -79,7 +79,8 @@ def can_stream(decoding: Decoding, k: int) -> bool:
     arithmetic, format, size = decoding.arithmetic, decoding.format, decoding.format.dtype.itemsize
     if size > 4 or format.taper or arithmetic.is_exact or isinstance(arithmetic.model, Window):
         return False
-    if any(step.format in (FLOAT16, FLOAT32) for step in decoding.steps):  # these casts heed the rounding direction
+    # Only the codes are watched, so a rounding must not overflow. Nor may it be the CPU's, which heeds the direction.
+    if any(step.format.max_exponent < FLOAT32.max_exponent or step.format == FLOAT32 for step in decoding.steps):
         return False
     if decoding.scaled and (arithmetic.model is None or _streaming_step(decoding) % MX_BLOCK):
         return False

@@ -12,7 +12,7 @@ from cubesim.engine.arithmetic import ACCUMULATOR_STRIDE, MX_BLOCK
 from cubesim.engine.fetch import ROWS_AT_ONCE, Source
 from cubesim.engine.job import FETCH_MULTIPLE, Arrays, Job
 from cubesim.engine.micro_kernel import Panel
-from cubesim.engine.proof import round_to_nearest, run_panel, start_rounding, stream_panel
+from cubesim.engine.proof import run_panel, start_rounding, stop_rounding, stream_panel
 from cubesim.engine.ranges import SAFE_K
 from cubesim.engine.store import store
 from cubesim.jit.integers import ceil_div, round_up
@@ -93,11 +93,8 @@ def _accumulator_stride(job: Job) -> int:
 def _fetched(source: Source, data: int, matrix: int, block: Block, buffer: Rows) -> Rows:
     """A block as dense rows: in place if it is that already, or else copied to the buffer."""
     view = source.geometry
-    if (
-        source.row_stride
-        and block.row + block.rows <= view.rows.size
-        and block.column + block.columns <= view.columns.size
-    ):
+    inside = block.row + block.rows <= view.rows.size and block.column + block.columns <= view.columns.size
+    if source.row_stride and inside:
         return Rows(matrix + block.row * source.row_stride + block.column * view.item_size, source.row_stride)
     call(source.fetch, source, data, matrix, block, buffer)
     return buffer
@@ -106,10 +103,8 @@ def _fetched(source: Source, data: int, matrix: int, block: Block, buffer: Rows)
 def _fetch_a(job: Job, task: _Task, ks: _KBlock, row: int, rows: int) -> tuple[Rows, Rows]:
     """The codes and the scale bytes of some of the task's rows."""
     a, top = job.a, task.block.row + row
-    codes, scales = (
-        Rows(task.scratch + job.scratch.a_codes, a.code_stride),
-        Rows(task.scratch + job.scratch.a_scales, a.scale_stride),
-    )
+    codes = Rows(task.scratch + job.scratch.a_codes, a.code_stride)
+    scales = Rows(task.scratch + job.scratch.a_scales, a.scale_stride)
     if a.scales.fetch:
         blocks = Block(top, rows, ks.first // MX_BLOCK, ks.length // MX_BLOCK)
         scales = _fetched(a.scales, task.data.a_scales, task.matrices.a_scales, blocks, scales)
@@ -127,9 +122,8 @@ def _fetch_b(job: Job, task: _Task, ks: _KBlock, column: int, columns: int) -> R
     block = Block(ks.first, ks.length, column, columns)
     if b.k_major:
         block = Block(column, columns, ks.first, round_up(ks.length, b.k_multiple))
-    return _fetched(
-        b.codes, task.data.b, task.matrices.b, block, Rows(task.scratch + job.scratch.b_codes, b.code_stride)
-    )
+    buffer = Rows(task.scratch + job.scratch.b_codes, b.code_stride)
+    return _fetched(b.codes, task.data.b, task.matrices.b, block, buffer)
 
 
 def _pack_b(job: Job, task: _Task, ks: _KBlock, first_column: int, columns: int) -> int:
@@ -166,7 +160,13 @@ def _run_rows(job: Job, task: _Task, ks: _KBlock, row: int, rows: int, extreme: 
     after = Rows(kept if in_place else updated, stride)
     if direct:
         after = Rows(task.direct + row * output.direct_stride, output.direct_stride)
-    extreme |= _run_columns(job, task, ks, before, after, rows, extreme)
+    a, scales = Rows(task.scratch + job.scratch.a_panel, job.a.packed_stride), task.scratch + job.scratch.b_scales
+    storage = task.scratch + job.scratch.storage
+    whole_row = Panel(a, Rows(0, 0), scales, before, after, rows, block.columns, ks.length, storage)
+    if job.kernels.streaming:
+        extreme |= _run_streaming(job, task, ks, whole_row, extreme)
+    else:
+        _run_packed(job, task, whole_row, extreme)
 
     if finished and (extreme or not direct):  # only extreme values can give a NaN, whose bits the store settles
         store(output.destination, task.matrices.out, Block(block.row + row, rows, block.column, block.columns), after)
@@ -176,40 +176,34 @@ def _run_rows(job: Job, task: _Task, ks: _KBlock, row: int, rows: int, extreme: 
     return extreme != 0
 
 
-def _run_columns(job: Job, task: _Task, ks: _KBlock, before: int, after: Rows, rows: int, extreme: int) -> int:
-    """Returns whether B turned out to have extreme values."""
-    kernels, scratch, size = job.kernels, task.scratch, job.output.destination.accumulator_size
-    a, scales = Rows(scratch + job.scratch.a_panel, job.a.packed_stride), scratch + job.scratch.b_scales
+def _run_packed(job: Job, task: _Task, row: Panel, extreme: int) -> None:
+    """Run each packed panel of B."""
+    width = job.kernels.panel_columns
+    start_rounding(job.kernels, extreme)
+    for index in range(ceil_div(row.columns, width)):
+        b = Rows(task.scratch + job.scratch.b_block + index * job.b.packed_stride, 0)
+        run_panel(job.kernels, _some_columns(job, row, b, index * width, width), extreme)
+    stop_rounding(job.kernels)
+
+
+def _run_streaming(job: Job, task: _Task, ks: _KBlock, row: Panel, extreme: int) -> int:
+    """Stream a few columns of B at a time, and pack only those in doubt. Returns whether any was extreme."""
     found = 0
-    start_rounding(kernels, extreme)
-    part = FETCH_MULTIPLE if kernels.streaming else task.block.columns
-    for first in range(0, task.block.columns, part):
-        columns, b_extreme = min(task.block.columns - first, part), 0
-        if kernels.streaming:
-            codes = _fetch_b(job, task, ks, task.block.column + first, columns)
-            to = Rows(after.address + first * size, after.stride)
-            if not extreme and stream_panel(
-                kernels, Panel(a, codes, scales, before + first * size, to, rows, columns, ks.length, 0)
-            ):
-                continue
-            round_to_nearest()
-            b_extreme = _pack_b(job, task, ks, task.block.column + first, columns)
+    start_rounding(job.kernels, extreme)
+    for first in range(0, row.columns, FETCH_MULTIPLE):
+        column, columns = task.block.column + first, min(row.columns - first, FETCH_MULTIPLE)
+        panel = _some_columns(job, row, _fetch_b(job, task, ks, column, columns), first, columns)
+        if extreme or not stream_panel(job.kernels, panel):
+            stop_rounding(job.kernels)
+            b_extreme = _pack_b(job, task, ks, column, columns)
+            _run_packed(job, task, panel, extreme | b_extreme)
             found |= b_extreme
-            start_rounding(kernels, extreme | b_extreme)
-        b = scratch + job.scratch.b_block
-        for column in range(first, first + columns, kernels.panel_columns):
-            to, width = (
-                Rows(after.address + column * size, after.stride),
-                min(first + columns - column, kernels.panel_columns),
-            )
-            panel = Panel(
-                a, Rows(b, 0), 0, before + column * size, to, rows, width, ks.length, scratch + job.scratch.storage
-            )
-            run_panel(kernels, panel, extreme | b_extreme)
-            b += job.b.packed_stride
-        if b_extreme:
-            round_to_nearest()
-            start_rounding(kernels, extreme)
-    if kernels.exact:
-        round_to_nearest()
+            start_rounding(job.kernels, extreme)
+    stop_rounding(job.kernels)
     return found
+
+
+def _some_columns(job: Job, row: Panel, b: Rows, first: int, most: int) -> Panel:
+    offset, columns = first * job.output.destination.accumulator_size, min(row.columns - first, most)
+    after = Rows(row.after.address + offset, row.after.stride)
+    return Panel(row.a, b, row.b_scales, row.before + offset, after, row.rows, columns, row.k, row.storage)

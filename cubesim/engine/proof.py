@@ -23,8 +23,8 @@ from cubesim.jit.memory import Pointer
 from cubesim.jit.target import target
 from cubesim.jit.values import F32, I32, Value, constant, vector
 
-round_upwards = Inline(lambda: set_direction(Direction.UP))
-round_to_nearest = Inline(lambda: set_direction(Direction.NEAREST))
+_round_upwards = Inline(lambda: set_direction(Direction.UP))
+_round_to_nearest = Inline(lambda: set_direction(Direction.NEAREST))
 _round_downwards = Inline(lambda: set_direction(Direction.DOWN))
 _was_inexact = Inline(was_inexact)
 _LOWER_LENGTH = PANEL_ROWS * ACCUMULATOR_STRIDE
@@ -72,7 +72,12 @@ class Kernels:
 def start_rounding(kernels: Kernels, extreme: int) -> None:
     """Set the direction that `run_panel` and `stream_panel` expect and leave."""
     if kernels.worth != Quick.FINAL and (extreme or kernels.worth != Quick.EXACT):
-        round_upwards()
+        _round_upwards()
+
+
+def stop_rounding(kernels: Kernels) -> None:
+    if kernels.worth != Quick.FINAL:
+        _round_to_nearest()
 
 
 def run_panel(kernels: Kernels, panel: Panel, extreme: int) -> None:
@@ -92,7 +97,7 @@ def run_panel(kernels: Kernels, panel: Panel, extreme: int) -> None:
     if not _was_inexact():
         return
     if kernels.worth == Quick.EXACT_OR_USELESS and not extreme:
-        round_upwards()
+        _round_upwards()
         kernel = kernels.general
         call(kernel, panel)
         if not _was_inexact():
@@ -104,7 +109,7 @@ def run_panel(kernels: Kernels, panel: Panel, extreme: int) -> None:
         for column in range(0, panel.columns, kernels.vector_columns):
             if not kernels.monotonic or _disagree(panel.after, lower, row, column, panel.columns):
                 _redo_exactly(kernels, panel, row, column)
-    round_upwards()
+    _round_upwards()
 
 
 def stream_panel(kernels: Kernels, panel: Panel) -> bool:
@@ -117,7 +122,7 @@ def stream_panel(kernels: Kernels, panel: Panel) -> bool:
         return False
     lower = address_of(stack(_LOWER_LENGTH, np.float32))
     _run_downwards(kernels.streaming, panel, lower)
-    round_upwards()
+    _round_upwards()
     for row in range(panel.rows):
         for column in range(0, panel.columns, kernels.vector_columns):
             if _disagree(panel.after, lower, row, column, panel.columns):
@@ -127,10 +132,8 @@ def stream_panel(kernels: Kernels, panel: Panel) -> bool:
 
 def _run_downwards(kernel: int, panel: Panel, lower: int) -> None:
     _round_downwards()
-    after = Rows(lower, 4 * ACCUMULATOR_STRIDE)
-    call(
-        kernel, panel.a, panel.b, panel.b_scales, panel.before, after, panel.rows, panel.columns, panel.k, panel.storage
-    )
+    a, b, scales, before, _, rows, columns, k, storage = panel
+    call(kernel, Panel(a, b, scales, before, Rows(lower, 4 * ACCUMULATOR_STRIDE), rows, columns, k, storage))
 
 
 def _redo_negative_zeros(kernels: Kernels, panel: Panel) -> None:
@@ -142,7 +145,7 @@ def _redo_negative_zeros(kernels: Kernels, panel: Panel) -> None:
 
 def _redo_exactly(kernels: Kernels, panel: Panel, row: int, column: int) -> None:
     """One vector of float32 accumulators."""
-    round_to_nearest()
+    _round_to_nearest()
     a = Rows(panel.a.address + row * panel.a.stride, 0)
     b = Rows(panel.b.address + column * kernels.element_size, 0)
     before = panel.before + 4 * (row * ACCUMULATOR_STRIDE + column)
@@ -152,7 +155,8 @@ def _redo_exactly(kernels: Kernels, panel: Panel, row: int, column: int) -> None
 
 @Inline
 def _disagree(after: Rows, lower: Value, row: Value, column: Value, columns: Value) -> Value:
-    x, y = _vector_at(after, row, column), _vector_at(Rows(lower, 4 * ACCUMULATOR_STRIDE), row, column)
+    x = _vector_at(after, row, column)
+    y = (Pointer(lower, F32) + (row * ACCUMULATOR_STRIDE + column)).load(x.lanes)
     return _any_before(columns - column, (x.bits != y.bits) & ((x == x) | (y == y)))
 
 

@@ -4,6 +4,7 @@ The arrays are walked in two-dimensional chunks. A formula's own kernel only mee
 repeated value; a chunk of any other array is staged in a buffer first.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from cubesim.jit.flow import Variable, branch, loop
 from cubesim.jit.integers import ceil_div
 from cubesim.jit.loops import address_of, call, numba_kernel, stack
 from cubesim.jit.memory import Pointer
-from cubesim.jit.records import pack
+from cubesim.jit.records import from_words, pack
 from cubesim.jit.spin_pool import ARGUMENTS, Arguments, spread
 from cubesim.jit.target import target
 from cubesim.jit.threads import thread_count
@@ -169,10 +170,6 @@ def _axes(shapes: Sequence[tuple[int, ...]], strides: Sequence[tuple[int, ...]])
     return merged + [[1] + [0] * len(shapes)] * (2 - len(merged))
 
 
-def _read_access(accesses: Pointer, array: Value | int) -> _Access:
-    return _Access(*(accesses[array * len(_Access._fields) + i] for i in range(len(_Access._fields))))
-
-
 @numba_kernel
 def _walk(piece: int, _scratch: int, walk: _Walk, arrays: Arguments) -> None:
     """Run the formula on each chunk of a piece."""
@@ -238,7 +235,8 @@ def _formula_kernel(formula: Callable[..., Value], settings: tuple[Hashable, ...
 
     def body(addresses: Value, accesses: Value, width: Value, height: Value) -> None:
         starts = [Pointer(addresses, I64)[i] for i in range(len(types))]
-        ways = [_read_access(Pointer(accesses, I64), i) for i in range(len(types))]
+        words = (Pointer(accesses, I64)[i] for i in itertools.count())
+        ways = [from_words(_Access, words) for _ in types]
         for row in loop(0, height):
             rows = [Pointer(s + row * way.seen_row_step, t) for s, way, t in zip(starts, ways, types, strict=True)]
             for column in loop(0, width, lanes):

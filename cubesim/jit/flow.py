@@ -1,4 +1,4 @@
-"""Loops, branches, variables and calls inside a kernel."""
+"""What a generated piece needs to keep its vectors in registers along one run. Other control flow belongs in numba."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

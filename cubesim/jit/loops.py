@@ -57,12 +57,12 @@ def vectorized_numba_kernel(function: Callable[..., Any]) -> NumbaKernel:
 
 
 class Inline:
-    """Generated code of a few instructions, on integers, that numba puts in place of the call."""
+    """Generated code of a few instructions, on integers and records, that numba puts in place of the call."""
 
     def __init__(self, body: Body) -> None:
         self.body = body
 
-    def __call__(self, *arguments: int) -> int:
+    def __call__(self, *arguments: Any) -> int:
         raise TypeError(f"{self.body.__name__} can only be called in a numba kernel")
 
 

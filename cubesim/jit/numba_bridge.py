@@ -14,10 +14,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.datamodel import models
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Flags, compile_extra
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.datamodel import models
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_model
 
@@ -99,7 +99,7 @@ def _compiled(function: Any, signature: tuple[types.Type, ...]) -> Any:
         for name, each in loops.used_globals(function).items()
     }
     copy = FunctionType(function.__code__, {"__name__": function.__module__, **scope})
-    flags = Flags()
+    flags: Any = Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.nrt, flags.boundscheck, flags.error_model = False, False, "numpy"
     contexts = cpu_target.typing_context, cpu_target.target_context
@@ -144,7 +144,8 @@ def _numba_type(kind: Any) -> types.Type:
     if by_value(kind):
         return types.BaseTuple.from_types([_numba_type(field) for field in fields(kind).values()], kind)
     if by_address(kind):
-        members, offset = [], 0
+        members: list[Any] = []
+        offset = 0
         for name, field in fields(kind).items():
             members.append((name, {"type": _numba_type(field), "offset": offset}))
             offset += 8 * size_in_words(field)
@@ -164,10 +165,10 @@ def generating(numba_builder: ir.IRBuilder) -> Iterator[None]:
         current_builder.reset(token)
 
 
-def _words(context: Any, type: types.Type, value: Any) -> list[Value]:
-    if isinstance(type, types.BaseTuple):
+def _words(context: Any, type: Any, value: Any) -> list[Value]:
+    if isinstance(type, types.Tuple | types.UniTuple | types.NamedTuple | types.NamedUniTuple):
         items = cgutils.unpack_tuple(builder(), value, len(type))
-        return [word for each in zip(type, items, strict=True) for word in _words(context, *each)]
+        return [word for each in zip(type.types, items, strict=True) for word in _words(context, *each)]
     if isinstance(type, types.Record | types.CPointer):
         return [Value(builder().ptrtoint(value, I64.llvm()), I64)]
     if isinstance(type, types.Float):
@@ -199,7 +200,7 @@ def _pointer(_: Any, address: types.Type, dtype: types.NumberClass) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _stack(_: Any, count: types.Type, dtype: types.NumberClass) -> Any:
+def _stack(_: Any, count: Any, dtype: types.NumberClass) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, *_: Any) -> Any:
         with builder.goto_entry_block():
             space = builder.alloca(context.get_data_type(dtype.instance_type), count.literal_value)

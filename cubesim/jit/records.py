@@ -3,21 +3,22 @@
 A `NamedTuple` of integers is passed by value, as its fields one after another.
 
 A dataclass lives in memory and is passed by address. Each field is an `int`, a `float`, a record of either kind, or a
-`tuple[X, ...]` of integers or NamedTuples, which a kernel indexes without knowing its length. A field that is
-annotated `X | None` reads as zeros when it is `None`.
+`tuple[X, ...]` of integers or NamedTuples, which a kernel indexes without knowing its length. A record that is
+`ABSENT` reads as zeros.
 """
 
 import dataclasses
 import struct
 from collections.abc import Iterator
 from functools import cache
-from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from cubesim.jit.memory import Pointer
 from cubesim.jit.values import F64, I64, Value
+
+ABSENT: Any = None
 
 
 def by_value(kind: Any) -> bool:
@@ -37,8 +38,7 @@ def item_kind(kind: Any) -> Any:
 @cache
 def fields(kind: Any) -> dict[str, Any]:
     """Each field's kind, in order. Anything but a record has none."""
-    hints = get_type_hints(kind) if by_value(kind) or by_address(kind) else {}
-    return {name: get_args(hint)[0] if isinstance(hint, UnionType) else hint for name, hint in hints.items()}
+    return get_type_hints(kind) if by_value(kind) or by_address(kind) else {}
 
 
 @cache
@@ -56,7 +56,7 @@ def pack(record: Any) -> np.ndarray:
     sequences: list[tuple[int, Any, Any]] = []
 
     def add(kind: Any, value: Any) -> None:
-        if value is None:
+        if value is ABSENT:
             words.extend([0] * size_in_words(kind))
             return
         for name, field in fields(kind).items():

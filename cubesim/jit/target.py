@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from llvmlite import binding
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from cubesim.errors import CubeSimError
 

@@ -245,13 +245,3 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 
 def leading_zeros(value: Value) -> Value:
     return intrinsic(f"llvm.ctlz.{mangled(value)}", value.type, value.lanes, value, constant(0, BOOL))
-
-
-def first_lane(mask: Value) -> Value:
-    """The index of the first true lane."""
-    word = mask.view(Type("u", mask.lanes)).to(I64)
-    return intrinsic("llvm.cttz.i64", I64, 1, word, constant(0, BOOL))
-
-
-def round_up(number: Value, multiple: Operand) -> Value:
-    return (number + multiple - 1) // multiple * multiple

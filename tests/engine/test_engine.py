@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import cubesim
 from cubesim import Aligned, Fused, TwoStep, cast, get_chip, mmad
+from cubesim.engine.arithmetic import Arithmetic, Recipe
+from cubesim.engine.dense import prepare
 from cubesim.formats.catalog import get_format
 from cubesim.testing import strategies
 from cubesim.testing.samples import sample
@@ -35,16 +37,16 @@ MODELS = {
 }
 
 
-def row_and_column(products, depth=16, dtype="bf16"):
+def row_and_column(products, k_length=16, dtype="bf16"):
     """Operands whose products at these K are these pairs multiplied."""
-    a, b = np.zeros((1, depth)), np.zeros((depth, 1))
+    a, b = np.zeros((1, k_length)), np.zeros((k_length, 1))
     for k, (left, right) in products.items():
         a[0, k], b[k, 0] = left, right
     return cast(a, dtype), cast(b, dtype)
 
 
 def assert_everywhere(row, column, c, expected, **options):
-    """The same sum alone, and scattered over several tiles among columns of zeros."""
+    """The same sum alone, and scattered over several register blocks among columns of zeros."""
     oracle.assert_same(mmad(row, column, np.float32(c), **options), [[expected]])
     b, columns = np.zeros((len(column), 70), column.dtype), [1, 19, 38, 63, 69]
     b[:, columns] = column
@@ -123,7 +125,7 @@ def test_integers_that_start_high_saturate_in_time():
 
 
 @pytest.mark.parametrize("piece_work", [1 << 29, 1 << 10])
-def test_a_tiny_accumulator_survives_every_stretch_of_k(piece_work, monkeypatch):
+def test_a_tiny_accumulator_survives_every_k_block(piece_work, monkeypatch):
     monkeypatch.setattr(cubesim.engine.product, "_PIECE_WORK", piece_work)
     zeros = cubesim.MXArray(cast(np.zeros((1, 2560)), "e2m1"), np.full((1, 40, 2), 127, np.uint8))
     assert cubesim.mx_matmul(zeros, zeros.mT, np.float32([2.0**-140])).item() == 2.0**-140
@@ -144,11 +146,11 @@ def test_window_models_keep_each_operands_format_when_the_product_is_transposed(
 
 
 @pytest.mark.parametrize("name", MODELS)
-@given(data=st.data(), depth=strategies.extents(70))
-def test_each_model_gives_the_oracles_bits(name, data, depth):
+@given(data=st.data(), k_length=strategies.extents(70))
+def test_each_model_gives_the_oracles_bits(name, data, k_length):
     dtype, accumulation, rule = MODELS[name]
     saturate = name in ("bf16", "fp32 chain", "aligned") and data.draw(st.booleans())
-    a, b = data.draw(strategies.arrays(dtype, (3, depth))), data.draw(strategies.arrays(dtype, (depth, 5)))
+    a, b = data.draw(strategies.arrays(dtype, (3, k_length))), data.draw(strategies.arrays(dtype, (k_length, 5)))
     c = data.draw(st.none() | strategies.arrays("fp32", (3, 5)))
     result = mmad(a, b, c, chip=get_chip("950", accumulation=accumulation, saturate=saturate))
     oracle.assert_same(result, oracle.matmul(a, b, 0.0 if c is None else c, saturate=saturate, **rule))
@@ -157,7 +159,7 @@ def test_each_model_gives_the_oracles_bits(name, data, depth):
 @pytest.mark.parametrize("name", ["bf16", "fp32 in fours", "exact", "aligned", "truncating", "two step"])
 @given(seed=st.integers(0, 1 << 16))
 def test_cancellation_and_ties_hidden_below_float64(name, seed):
-    """Sums of a few powers of two, in range for the quick tiles, land on ties that a far smaller term decides."""
+    """Sums of a few powers of two, in range for the quick kernels, land on ties that a far smaller term decides."""
     dtype, accumulation, rule = MODELS[name]
     random = np.random.default_rng(seed)
     a = random.choice([0, 0, 0, 1, -1], (3, 32)) * 2.0 ** random.choice([40, 16, 0, -24, -39], (3, 32))
@@ -180,12 +182,12 @@ def test_saturation_acts_after_each_step():
     assert mmad(a, b, chip=chip).item() == 3
 
 
-@pytest.mark.parametrize("copies", [(1, 1), (4, 32)])  # whole tiles write straight to the output
-@pytest.mark.parametrize("depth", [2, 600])
-def test_nan_has_the_same_bits_however_it_arose(copies, depth):
+@pytest.mark.parametrize("copies", [(1, 1), (4, 32)])  # whole register blocks write straight to the output
+@pytest.mark.parametrize("k_length", [2, 600])
+def test_nan_has_the_same_bits_however_it_arose(copies, k_length):
     a = np.tile(np.float16([[np.inf, -np.inf], [-np.nan, 1], [np.inf, 0]]), (copies[0], 1))
     b = np.tile(np.float16([[1, 0], [1, 1]]), copies[1])
-    a, b = np.pad(a, ((0, 0), (0, depth - 2))), np.pad(b, ((0, depth - 2), (0, 0)))
+    a, b = np.pad(a, ((0, 0), (0, k_length - 2))), np.pad(b, ((0, k_length - 2), (0, 0)))
     result = mmad(a, b)
     assert set(result[np.isnan(result)].view(np.uint32).tolist()) == {0x7FC00000}
 
@@ -235,6 +237,13 @@ def test_no_block_size_or_thread_count_changes_a_bit(name, monkeypatch):
     assert len(results) == 1
     rows, columns = [0, 50, 100], [0, 160, 292]
     oracle.assert_same(result[np.ix_(rows, columns)], oracle.matmul(a[rows], b[:, columns], **rule))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(512, 576, 576), (1, 4096, 4096), (64, 3136, 576)])
+def test_a_middling_product_keeps_most_of_64_threads_busy(m, n, k):
+    a, b = np.empty((m, k), np.float16), np.empty((n, k), np.float16).T
+    product = prepare(Recipe(Arithmetic(Fused(16))), a, b, None, np.empty((m, n), np.float32))
+    assert product._prepared(64).grid.tasks >= 56
 
 
 def test_one_extreme_value_leaves_its_neighbours_exact():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cubesim
+import cubesim.numba
 from cubesim import MXArray, cast, get_chip, mmad, mx_matmul
 from cubesim.formats.catalog import get_format
 from cubesim.testing.samples import sample
@@ -66,6 +67,13 @@ def test_references_do_not_depend_on_the_number_of_rows():
     a, b = sample("wide", get_format("fp32"), (TALL, 128), 0), sample("wide", get_format("fp32"), (128, 96), 1)
     for stored in both_orders(b):
         assert cubesim.reference.matmul(a[:1], stored).tobytes() == cubesim.reference.matmul(a, b)[:1].tobytes()
+
+
+def test_an_operand_that_overflows_as_it_is_cast_is_noticed():
+    acc, a, b = np.zeros((1, 96), np.float32), np.ones((1, 128), np.float32), np.ones((128, 96), np.float32)
+    b[5, 7] = 1e6
+    cubesim.numba.mmad(acc, a, b, "e5m2", "950")
+    assert acc[0, 6:8].tolist() == [128, np.inf]
 
 
 def test_a_saturating_chip_streams_too():

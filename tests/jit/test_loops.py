@@ -10,7 +10,7 @@ from cubesim.jit.compiler import kernel
 from cubesim.jit.integers import ceil_div
 from cubesim.jit.loops import call, numba_kernel, pointer, stack
 from cubesim.jit.memory import Pointer
-from cubesim.jit.records import pack
+from cubesim.jit.records import ABSENT, pack
 from cubesim.jit.spin_pool import spread
 from cubesim.jit.values import F64
 
@@ -30,7 +30,7 @@ class Scaling:
 class Job:
     runs: tuple[Run, ...]
     scaling: Scaling
-    absent: Scaling | None
+    absent: Scaling
     divisor: int
 
 
@@ -54,7 +54,7 @@ def sum_runs(piece: int, _scratch: int, job: Job, x: int, out: int):
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("brief", [False, True])
 def test_records_reach_numba_and_generated_code(threads, brief):
-    job = Job((Run(0, 3), Run(3, 5)), Scaling(scale_one().address, 0.5), None, 2)
+    job = Job((Run(0, 3), Run(3, 5)), Scaling(scale_one().address, 0.5), ABSENT, 2)
     out = np.empty(2)
     spread(sum_runs, 2, threads, pack(job), np.arange(8, dtype=np.float32), out, brief=brief)
     assert out.tolist() == [(2 + 3) / 2 + 3, (3 + 25) / 2 + 5]

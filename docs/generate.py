@@ -12,6 +12,7 @@ from cubesim.hardware.evidence import Evidence
 
 SECTION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 MODULES = ("", ".vector", ".layouts", ".schedules", ".testing", ".testing.strategies", ".torch", ".catlass", ".atk")
+DESCRIBED_IN_GUIDES = (".vector", ".layouts", ".schedules", ".testing.strategies", ".catlass", ".atk")
 
 
 def table(columns: list[str], rows: Iterable[Iterable[str]]) -> Iterator[str]:
@@ -49,7 +50,8 @@ def api() -> Iterator[str]:
             if callable(item):
                 summary = " ".join((inspect.getdoc(item) or "").split("\n\n")[0].split())
                 summary = "" if summary.startswith(f"{name}(") else summary  # a dataclass's automatic docstring
-                yield f"- **`{name}`**`{_parameters(item)}`  \n  {summary}".replace("``", "")
+                line = f"- **`{name}`**`{_parameters(item)}`".replace("``", "")
+                yield line if suffix in DESCRIBED_IN_GUIDES else f"{line}  \n  {summary}"
         yield ""
 
 

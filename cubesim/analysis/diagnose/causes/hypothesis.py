@@ -98,6 +98,11 @@ def explained_lines(patch: Patch, result: Fit) -> Patch | None:
     return core if patch.points.size / 3 <= core.points.size < patch.points.size else None
 
 
+def is_faint(patch: Patch) -> bool:
+    errors = _distance(patch.device, patch.expected)
+    return bool((errors <= _CAP * (patch.spacing + patch.noise))[patch.wrong].all() and patch.noise.any())
+
+
 def within_noise(patch: Patch) -> bool:
     """Whether a patch needs no hypothesis."""
     unit = np.maximum(patch.spacing + patch.noise, 1e-150)

@@ -10,7 +10,7 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.description import describe_residual
 from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
-from cubesim.analysis.diagnose.causes.hypothesis import within_noise
+from cubesim.analysis.diagnose.causes.hypothesis import is_faint, within_noise
 from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Noise, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
 from cubesim.analysis.diagnose.region import bounding_box
@@ -20,6 +20,7 @@ from cubesim.report.display import percent
 
 _MOST_ROUNDS = 10
 _MOST_ALIKE = 3  # faults of one cause that are listed one by one
+_STRAGGLERS = 0.08
 _MOST_PRODUCTS = 1 << 16
 
 
@@ -101,6 +102,9 @@ def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
         round = Round(mismatch, budget, number)
         if found and all(map(within_noise, round.survey)):
             return found, ""  # a group of elements that fails as a whole has right ones in it
+        few = np.count_nonzero(mismatch.wrong) <= _STRAGGLERS * sum(each.extent.count for each in found)
+        if few and all(map(is_faint, round.survey)):
+            return found, ""  # where a faint fault and legal noise add up, no hypothesis hits every element
         causes = [each.cause for each in found]
         cause = max(causes, key=causes.count, default=None)
         if cause and causes.count(cause) >= _MOST_ALIKE and round.all_show(cause):

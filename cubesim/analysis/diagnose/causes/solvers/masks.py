@@ -29,7 +29,7 @@ def other_masks(patch: Patch) -> Iterator[Hypothesis]:
     few = Queries(patch.thinned(4, 32))
     for cause, explanation, mask in (*_usual_masks(few), *_moved_edges(few)):
         weights = partial(masked, mask)
-        if promising(few, weights):
+        if (cause is Cause.MASK_IGNORED or mask(few).any()) and promising(few, weights):
             tail_only = cause is Cause.MASK_IGNORED and few.hides_only_a_tail
             yield Hypothesis(cause, explanation, reweighted(weights), freedom=8, second_choice=tail_only)
 

@@ -152,7 +152,8 @@ def _coarse_grid(patch: Patch, at: tuple[np.ndarray, np.ndarray], size: np.ndarr
         small = (abs(device) < size / 8) & (device != 0) & (format.fraction_bits <= patch.mismatch.format.fraction_bits)
         steps = np.exp2(np.floor(np.log2(abs(device[small]))) - format.fraction_bits + 1)
         plausible = np.median(errors / size) < 2.0**-format.fraction_bits * math.sqrt(patch.matrix.k)
-        if len(steps) >= 16 and np.mean(device[small] % steps == 0) >= _IDENTICAL_SHARE and plausible:
+        by_nature = np.mean(patch.expected[at][small] % steps == 0) > 0.5 if len(steps) else True
+        if not by_nature and len(steps) >= 16 and np.mean(device[small] % steps == 0) >= _IDENTICAL_SHARE and plausible:
             support = f"In {len(steps)} sampled results that are small by cancellation, the last bits are zero."
             yield Hypothesis(Cause.NARROW_ACCUMULATOR, f"Partial sums were kept in {format}", support=support)
             return

@@ -116,7 +116,12 @@ def reweighted(weights: Weights) -> Predict:
         if not isinstance(patch.matrix.form, Head):
             return None
         queries = Queries(patch)
-        return patch.unrounded + dots(weights(queries) - queries.weights, queries.values)
+        used = weights(queries)
+        values = patch.unrounded + dots(used - queries.weights, queries.values)
+        # A query that sees no key gets zeros from some kernels, and from others NaN or the mean of the values.
+        blind = ~used.any(1) & queries.weights.any(1) & (patch.device != 0).any(1)
+        values[blind] = np.where(np.isnan(patch.device[blind]), np.nan, queries.values.mean(1))
+        return values
 
     return predict
 

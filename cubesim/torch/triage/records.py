@@ -1,5 +1,6 @@
 """The records of one dump.json: their names, the modules that they lie in, and the readings of each."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -90,7 +91,7 @@ class Records:
         self.children: dict[str, list[str]] = defaultdict(list)
         self._uses: dict[str, list[Name]] = defaultdict(list)
         self._gradients: dict[str, list[str]] = defaultdict(list)  # the parameters_grad records of each module
-        self._holders: dict[str, list[tuple[str, str]]] = defaultdict(list)  # modules and parameters, by gradient
+        self._holders: dict[str, list[tuple[str, str]]] = defaultdict(list)  # of each parameter, by `_identity`
         for name, parsed in self.names.items():
             if name in self.parents:
                 self.children[self.parents[name]].append(name)
@@ -98,9 +99,10 @@ class Records:
                 self._uses[parsed.subject].append(parsed)
             elif parsed.direction == "parameters_grad":
                 self._gradients[parsed.subject].append(name)
-                with suppress(CubeSimError):  # the record's own question reports it
-                    for parameter, gradient in self._gradients_in(name):
-                        self._holders[_likeness(gradient)].append((parsed.subject, parameter))
+        for module in self._gradients.keys() & self._uses.keys():
+            with suppress(CubeSimError):  # the record's own question reports it
+                for parameter, gradient in self._gradients_in(self._gradients[module][0]):
+                    self._holders[self._identity(module, parameter, gradient)].append((module, parameter))
 
     def __getitem__(self, name: str) -> DumpedCall:
         if name not in self.names:
@@ -165,13 +167,11 @@ class Records:
             raise invalid("it adds up the gradients of several backward passes")
         uses: dict[Name, dict[str, str]] = defaultdict(dict)  # what each use calls this module's parameters
         for parameter, gradient in gradients.items():
-            own = _likeness(self._parameter(self._uses[module][0], parameter))
-            for holder, alias in self._holders[_likeness(gradient)] if gradient.statistics.get("Norm") else ():
+            for holder, alias in sorted(self._holders[self._identity(module, parameter, gradient)]):
                 for use in self._uses[holder]:
-                    if holder != module and _likeness(self._parameter(use, alias)) == own:
-                        uses[use][parameter] = alias
-            for use in self._uses[module]:
-                uses[use][parameter] = parameter
+                    uses[use][parameter] = alias
+        if not uses:
+            raise invalid("the dump lacks the module's parameters")
         choices, doubt = [], None if self._is_first_step else _ACCUMULATED
         for use, aliases in uses.items():
             forwards, guessed = self._forwards(use)
@@ -181,6 +181,13 @@ class Records:
             choices.append([Term(each, incoming, _among(wanted, each)) for each in forwards])
         readings = [tuple(each[min(at, len(each) - 1)] for each in choices) for at in range(max(map(len, choices)))]
         return Question(list(gradients.values()), readings, doubt)
+
+    def _identity(self, module: str, parameter: str, gradient: DumpedTensor) -> str:
+        """Modules share a parameter if its values and its gradient agree, and that is not all zero or NaN."""
+        norm = gradient.statistics.get("Norm")
+        if not isinstance(norm, float) or not 0 < norm < math.inf:
+            return f"{module} {parameter}"
+        return f"{_likeness(self._parameter(self._uses[module][0], parameter))} {_likeness(gradient)}"
 
     def _gradients_in(self, name: str) -> Iterator[tuple[str, DumpedTensor]]:
         return ((parameter, x) for parameter, item in self[name].parts.items() for x in leaves(item) if x)

@@ -1,8 +1,9 @@
 """The result of `triage`."""
 
+import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ from cubesim.torch.triage.records import Name, Question
 
 NOT_SAVED = "the dump has no values of its tensors"
 
+_INHERITED = "Its inputs hold it already, so it arose in something that the dump leaves out."
 _SHOWN, _KINDS_SHOWN = 8, 4
 _LIBRARY_FRAME = re.compile(r"File [^,]*[/\\](torch|torch_npu|msprobe)[/\\]")
 
@@ -130,11 +132,7 @@ class Triage(Printable):
             yield Heading("no call could be judged", False)
         if overflow := self.first_overflow:
             yield Heading(f"first {overflow.value}: {overflow.name}", False)
-            yield (
-                "Its inputs hold it already, so it arose in something that the dump leaves out."
-                if overflow.inherited
-                else "It is in the call's output, and not in its inputs."
-            )
+            yield _INHERITED if overflow.inherited else "It is in the call's output, and not in its inputs."
             yield Table(("", ""), overflow.facts(), "ll")
         if len(self.bugs) > 1:
             yield Heading(counted(len(self.bugs), "bug"))
@@ -144,9 +142,8 @@ class Triage(Printable):
         yield from self._summary(judged)
 
     def _summary(self, judged: int) -> Iterator[Section]:
-        yield Heading(
-            f"{percent(judged, len(self.calls))} of {counted(len(self.calls), 'call')} judged, as on {self.settings.chip}"
-        )
+        share = f"{percent(judged, len(self.calls))} of {counted(len(self.calls), 'call')}"
+        yield Heading(f"{share} judged, as on {self.settings.chip}")
         rows = []
         for dump, calls in _grouped(self.calls, lambda call: call.dump).items():
             counts = Counter(call.verdict for call in calls)
@@ -167,26 +164,26 @@ class Triage(Printable):
         if any(call.reason == NOT_SAVED for call in self.unjudged):
             notes.append(self._what_to_dump())
         if self.containers:
-            notes.append(f"{counted(self.containers, 'record')} of modules count only through the calls inside them.")
+            notes.append(f"Records of modules that count only through the calls inside them: {self.containers:,}.")
         if reshaped := sum(call.reason == ONLY_RESHAPED for call in self.calls):
             notes.append(
-                f"{counted(reshaped, 'backward record')} hold only the reshape that ends a call. The gradients of a "
+                f"Backward records that hold only the reshape that ends a call: {reshaped:,}. The gradients of a "
                 'linear layer are judged from its module\'s records, which levels "mix" and "L0" have.'
             )
         return notes
 
     def _what_to_dump(self) -> str:
-        again = 'dump again with "task": "tensor" and "level": "mix"'
+        options: dict[str, Any] = {"task": "tensor", "level": "mix"}
         if not (found := self.first_overflow):
-            return f"The statistics show no NaN, Inf or overflow, and cannot show a wrong value. To judge the calls, {again}."
-        scope = {
-            "step": found.step,
-            "rank": found.rank,
-            "list": None if found.inherited else f'"{Name.parse(found.name).going("").replace("..", ".")}"',
-        }
-        only = ", ".join(f'"{key}": [{each}]' for key, each in scope.items() if each is not None)
-        wider = ', and "risk_level": "ALL" to see casts' if found.inherited else ""
-        return f"To tell an overflow from a bug, {again}{', ' if only else ''}{only}{wider}."
+            why = "The statistics show no NaN, Inf or overflow, and cannot show a wrong value. To judge the calls"
+        else:
+            why = "To tell an overflow from a bug"
+            options |= {key: [each] for key, each in (("step", found.step), ("rank", found.rank)) if each is not None}
+            if found.inherited:
+                options["risk_level"] = "ALL"  # or msprobe leaves out casts
+            elif (name := Name.parse(found.name)).direction:
+                options["tensor"] = {"list": [name.subject if name.is_module else f"{name.subject}.{name.number}."]}
+        return f"{why}, dump again with {json.dumps(options)}."
 
     def to_dict(self) -> dict[str, Any]:
         bug, counts = self.first_bug, Counter(call.verdict for call in self.calls)
@@ -208,7 +205,7 @@ def _number(prefix: str, dump: Path) -> int | None:
     return next((int(each[1]) for each in found if each), None)
 
 
-def _grouped(calls: tuple[JudgedCall, ...], key: Any) -> dict[Any, list[JudgedCall]]:
+def _grouped(calls: tuple[JudgedCall, ...], key: Callable[[JudgedCall], Any]) -> dict[Any, list[JudgedCall]]:
     groups = defaultdict(list)
     for call in calls:
         groups[key(call)].append(call)

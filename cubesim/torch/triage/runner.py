@@ -14,7 +14,8 @@ from cubesim.files.msprobe import find_dumps, read_dump
 from cubesim.hardware.lookup import ChipLike
 from cubesim.report.display import counted
 from cubesim.torch.settings import Settings
-from cubesim.torch.triage.judging import Answer, answer
+from cubesim.torch.triage.judging import answer
+from cubesim.torch.triage.outputs import Answer
 from cubesim.torch.triage.overflow import first_overflow
 from cubesim.torch.triage.readings import leaves
 from cubesim.torch.triage.records import Question, Records

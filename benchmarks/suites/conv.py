@@ -50,6 +50,16 @@ def resnet_rows(batch: int, fma: bool) -> Iterator[Row]:
         yield replace(min(layers, key=lambda row: row.ratio), work=f"{work}, worst", target=1)
 
 
+def backward_row() -> Row:
+    shapes = (8, 128, 28, 28), (8, 128, 28, 28), (128, 128, 3, 3)
+    arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
+    ours = partial(cubesim.conv_backward, *arrays, padding=1, cube_math_type=3)
+    # The bias's shape, stride, padding, dilation, whether transposed, output padding, groups, and which gradients.
+    options = [128], [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True] * 3
+    peer = partial(torch.ops.aten.convolution_backward, *(torch.from_numpy(x).double() for x in arrays), *options)
+    return race("`conv_backward` HF32, 8x128x28x28, 3x3", ours, "torch float64", peer, 2)
+
+
 def rows() -> Iterator[Row]:
     for fma in (False, True):
         for batch in (8, 1):
@@ -57,3 +67,4 @@ def rows() -> Iterator[Row]:
     for description, case in OTHERS.items():
         row = layer(*case)
         yield replace(row, work=f"{row.work} HF32, {description}")
+    yield backward_row()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Row, race
-from cubesim import MXArray, cast, matmul, mx_matmul, mx_quantize
+from cubesim import cast, matmul, mx_matmul, mx_quantize
 
 SIDES = (1024, 4096)
 FLOAT64, FLOAT32 = "NumPy float64", "NumPy float32"
@@ -30,13 +30,6 @@ def group_loop(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return total.astype(np.float16)
 
 
-def dequantised_product(a: MXArray, b: MXArray) -> np.ndarray:
-    left_scales, right_scales = (np.exp2(x.block_scales().astype(np.float32) - 127) for x in (a, b))
-    left = a.elements.astype(np.float32).reshape(a.shape[0], -1, 32) * left_scales[:, :, None]
-    right = b.elements.astype(np.float32).reshape(-1, 32, b.shape[1]) * right_scales[:, None]
-    return left.reshape(a.shape) @ right.reshape(b.shape)
-
-
 def square_rows(side: int) -> Iterator[Row]:
     a, b, size = normal(side, side), normal(side, side), f"{side}³"
     peer = in_float64(a, b)
@@ -47,8 +40,7 @@ def square_rows(side: int) -> Iterator[Row]:
     yield race(f"`matmul` fp32 on 950, {size}", partial(matmul, a, b, chip="950"), FLOAT32, lambda: a @ b, 0.9)
     fp8, fp4 = ((mx_quantize(a, name), mx_quantize(b, name, axis=0)) for name in ("e4m3", "e2m1"))
     yield race(f"`mx_matmul` fp8, {size}", partial(mx_matmul, *fp8), FLOAT64, peer, 0.8)
-    dequantising = partial(dequantised_product, *fp4)
-    yield race(f"`mx_matmul` fp4, {size}", partial(mx_matmul, *fp4), "ml_dtypes, NumPy float32", dequantising, 2)
+    yield race(f"`mx_matmul` fp4, {size}", partial(mx_matmul, *fp4), FLOAT32, lambda: a @ b, 1.5)
     for name, scale in (("int8", 40), ("int4", 3)):
         operands = [cast(x * scale, name) for x in (a, b)]
         int_mm = partial(torch._int_mm, *(torch.from_numpy(cast(x, "int8")) for x in operands))
@@ -79,6 +71,14 @@ def fp16_rows() -> Iterator[Row]:
     yield race("`matmul` fp16, one 16³ call", partial(matmul, a, a), "`np.matmul` fp16", partial(np.matmul, a, a), 0.33)
 
 
+def language_model_rows() -> Iterator[Row]:
+    """Weights stored [n, k]. The large ones do not fit any cache."""
+    for name, m, n in (("bf16", 1, 49152), ("bf16", 8, 49152), ("int8", 1, 49152), ("bf16", 64, 1536)):
+        a, w = cast(normal(m, 576) * 30, name), cast(normal(n, 576) * 30, name)
+        work = f"`matmul` {name}, M = {m}, weights [{n}, 576]"
+        yield race(work, partial(matmul, a, w.T), FLOAT64, in_float64(a, w.T), 2 if m <= 8 else 0.9)
+
+
 def adversarial_rows() -> Iterator[Row]:
     side = 512
     a, b, ones = normal(side, side), normal(side, side), np.ones((side, side), np.float32)
@@ -102,4 +102,5 @@ def rows() -> Iterator[Row]:
     for side in SIDES:
         yield from square_rows(side)
     yield from fp16_rows()
+    yield from language_model_rows()
     yield from adversarial_rows()

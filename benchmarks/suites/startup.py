@@ -26,4 +26,4 @@ def with_cold_cache() -> None:
 def rows() -> Iterator[Row]:
     peer = partial(python, "import torch")
     yield race("import and one `conv2d`, warm cache", partial(python, FIRST_CALL), "`import torch`", peer, 1)
-    yield race("import and one `conv2d`, cold cache", with_cold_cache, "`import torch`", peer, 0.1)
+    yield race("import and one `conv2d`, cold cache", with_cold_cache, "`import torch`", peer, 0.25)

@@ -85,7 +85,7 @@ class Format:
         return math.ldexp(1, self.min_exponent - self.fraction_bits + len(self.taper))
 
 
-def _ieee(name: str, dtype: Any, exponent_bits: int, fraction_bits: int, *aliases: str) -> Format:
+def _ieee(name: str, dtype: Any, *aliases: str, exponent_bits: int, fraction_bits: int) -> Format:
     bias = 2 ** (exponent_bits - 1) - 1
     inf_code = (2**exponent_bits - 1) << fraction_bits
     return Format(
@@ -108,27 +108,32 @@ def _integer(dtype: Any, bits: int, *aliases: str) -> Format:
     return Format(name, np.dtype(dtype), bits, max_value=2 ** (bits - signed) - 1, signed=signed, aliases=aliases)
 
 
-FLOAT64 = _ieee("float64", np.float64, 11, 52, "fp64", "f64", "double")
-FLOAT32 = _ieee("float32", np.float32, 8, 23, "fp32", "f32", "float", "single")
-FLOAT16 = _ieee("float16", np.float16, 5, 10, "fp16", "f16", "half")
-BFLOAT16 = _ieee("bfloat16", ml_dtypes.bfloat16, 8, 7, "bf16")
-E5M2 = _ieee("float8_e5m2", ml_dtypes.float8_e5m2, 5, 2, "e5m2", "fp8_e5m2")
+FLOAT64 = _ieee("float64", np.float64, "fp64", "f64", "double", exponent_bits=11, fraction_bits=52)
+FLOAT32 = _ieee("float32", np.float32, "fp32", "f32", "float", "single", exponent_bits=8, fraction_bits=23)
+FLOAT16 = _ieee("float16", np.float16, "fp16", "f16", "half", exponent_bits=5, fraction_bits=10)
+BFLOAT16 = _ieee("bfloat16", ml_dtypes.bfloat16, "bf16", exponent_bits=8, fraction_bits=7)
+E5M2 = _ieee("float8_e5m2", ml_dtypes.float8_e5m2, "e5m2", "fp8_e5m2", exponent_bits=5, fraction_bits=2)
 E4M3 = Format(
-    "float8_e4m3fn", np.dtype(ml_dtypes.float8_e4m3fn), 8, 4, 3, -6, 448.0,
-    nan_code=0x7F, aliases=("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn"),
+    "float8_e4m3fn", np.dtype(ml_dtypes.float8_e4m3fn), aliases=("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn"),
+    bits=8, exponent_bits=4, fraction_bits=3, min_exponent=-6, max_value=448.0, nan_code=0x7F,
 )  # fmt: skip
 HIFLOAT8 = Format(
-    "hifloat8", hifloat8, 8, 4, 3, -22, 32768.0,
-    inf_code=0x6F, nan_code=0x80, usual_rounding=Rounding.AWAY, taper=(3, 7, 15), aliases=("hif8",),
+    "hifloat8", hifloat8, aliases=("hif8",),
+    bits=8, exponent_bits=4, fraction_bits=3, min_exponent=-22, max_value=32768.0, inf_code=0x6F, nan_code=0x80,
+    usual_rounding=Rounding.AWAY, taper=(3, 7, 15),
 )  # fmt: skip
 E2M1 = Format(
-    "float4_e2m1fn", np.dtype(ml_dtypes.float4_e2m1fn), 4, 2, 1, 0, 6.0,
-    aliases=("e2m1", "e2m1fn", "fp4_e2m1", "float4_e2m1"),
+    "float4_e2m1fn", np.dtype(ml_dtypes.float4_e2m1fn), aliases=("e2m1", "e2m1fn", "fp4_e2m1", "float4_e2m1"),
+    bits=4, exponent_bits=2, fraction_bits=1, min_exponent=0, max_value=6.0,
 )  # fmt: skip
-E1M2 = Format("float4_e1m2", float4_e1m2, 4, 1, 2, 0, 1.75, aliases=("e1m2", "fp4_e1m2"))
+E1M2 = Format(
+    "float4_e1m2", float4_e1m2, aliases=("e1m2", "fp4_e1m2"),
+    bits=4, exponent_bits=1, fraction_bits=2, min_exponent=0, max_value=1.75,
+)  # fmt: skip
 E8M0 = Format(
-    "float8_e8m0fnu", np.dtype(ml_dtypes.float8_e8m0fnu), 8, 8, 0, -127, 2.0**127,
-    signed=False, nan_code=0xFF, usual_rounding=Rounding.TRUNCATE, aliases=("e8m0", "float8_e8m0"),
+    "float8_e8m0fnu", np.dtype(ml_dtypes.float8_e8m0fnu), aliases=("e8m0", "float8_e8m0"),
+    bits=8, exponent_bits=8, fraction_bits=0, min_exponent=-127, max_value=2.0**127, nan_code=0xFF,
+    signed=False, usual_rounding=Rounding.TRUNCATE,
 )  # fmt: skip
 INT4 = _integer(ml_dtypes.int4, 4, "s4")
 INT8, UINT8 = _integer(np.int8, 8, "s8"), _integer(np.uint8, 8)

@@ -200,28 +200,6 @@ class MXArray:
         return f"MXArray({self.format}, shape={self.shape}, axis={self.axis}, block_size={self.block_size})"
 
 
-def mx_quantize(
-    x: Any,
-    dtype: Any,
-    *,
-    axis: int = -1,
-    block_size: int = BLOCK_SIZE,
-    scale_alg: int = 0,
-    rounding: str = "even",
-    dst_type_max: float = 0,
-    max_low_bound: float = 0,
-) -> MXArray:
-    """Quantise `x` to e4m3fn, e5m2, e2m1 or e1m2 in blocks along `axis`, as the 950's aclnnDynamicMxQuant does.
-
-    `scale_alg` 0 is the OCP rule, which may clip a block's largest value. 1 (8-bit types) rounds the scale up instead,
-    taking that value as at least `max_low_bound`. 2 (e2m1) rounds it up past `dst_type_max`: 6 to 12, or 0 for 6.
-    `rounding` is "even", or for 4-bit types also "away" or "floor". A block with Inf or NaN gets scale byte 255 and
-    zero elements. float64 is first rounded to float32.
-    """
-    _, run = prepare_mx_quantize(x, dtype, axis, block_size, scale_alg, rounding, dst_type_max, max_low_bound)
-    return run()
-
-
 def prepare_mx_quantize(
     x: Any, dtype: Any, axis: int, block_size: int, scale_alg: int, rounding: str, dst_type_max: Any, max_low_bound: Any
 ) -> tuple[tuple[int, ...], Callable[[], MXArray]]:

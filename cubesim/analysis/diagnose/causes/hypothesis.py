@@ -73,15 +73,7 @@ def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
     usable = np.isfinite(errors) & judged
     left = rms((gaps * unit)[usable]) / rms((errors * unit)[usable]) if usable.any() else 1
     bits = np.minimum(np.log2(1 + np.maximum(errors[patch.wrong], 1)), FITTED).mean()
-    return Fit(
-        bool(holds),
-        explained,
-        gaps <= 2 * _CAP,
-        gaps == 0,
-        misfit,
-        float(np.fmin(left, 9)),
-        float(bits),
-    )
+    return Fit(bool(holds), explained, gaps <= 2 * _CAP, gaps == 0, misfit, float(np.fmin(left, 9)), float(bits))
 
 
 def explained_lines(patch: Patch, result: Fit) -> Patch | None:

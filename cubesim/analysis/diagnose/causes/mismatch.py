@@ -18,6 +18,7 @@ from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import F64, Value
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.products import Head, Label, Product, dots
+from cubesim.ops.traits import Roles
 from cubesim.report.metrics import ulp
 
 Noise: TypeAlias = Callable[[np.ndarray], np.ndarray]
@@ -105,8 +106,17 @@ class Mismatch:
         columns = self.expected.shape[-1]
         return Matrix(0, (columns, 1), (self.expected.size // columns, columns))
 
+    @property
+    def roles(self) -> Roles:
+        return self.invocation.call.roles if self.invocation else Roles()
+
+    def given(self, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+        """Those of these arguments that are arrays."""
+        arguments = self.invocation.arguments if self.invocation else {}
+        return {name: x for name in names if isinstance(x := arguments.get(name), np.ndarray)}
+
     def operand_name(self, side: int) -> str:
-        factors = self.invocation.call.roles.factors if self.invocation else ()
+        factors = self.roles.factors
         return factors[side] if len(factors) == 2 else ("the left operand", "the right operand")[side]
 
     def rounded(self, values: np.ndarray, steps: tuple[Conversion, ...] | None = None) -> np.ndarray:

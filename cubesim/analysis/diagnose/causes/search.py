@@ -99,48 +99,48 @@ def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
     found: list[_Found] = []
     budget = Budget()
     for number in range(_MOST_ROUNDS):
-        round = Round(mismatch, budget, number)
-        if found and all(map(within_noise, round.survey)):
+        search = Round(mismatch, budget, number)
+        if found and all(map(within_noise, search.survey)):
             return found, ""  # a group of elements that fails as a whole has right ones in it
         few = np.count_nonzero(mismatch.wrong) <= _STRAGGLERS * sum(each.extent.count for each in found)
-        if few and all(map(is_faint, round.survey)):
+        if few and all(map(is_faint, search.survey)):
             return found, ""  # where a faint fault and legal noise add up, no hypothesis hits every element
         causes = [each.cause for each in found]
         cause = max(causes, key=causes.count, default=None)
-        if cause and causes.count(cause) >= _MOST_ALIKE and round.all_show(cause):
+        if cause and causes.count(cause) >= _MOST_ALIKE and search.all_show(cause):
             last = next(each for each in reversed(found) if each.cause == cause)
             support = "Samples of the remaining wrong elements show the same fault, at other offsets or sizes."
             found.append(replace(last, explanation="It recurs elsewhere", extent=Extent.of_rest(mismatch, support)))
             return found, ""
-        new = next(filter(None, (_accept(mismatch, trial, round) for trial in round.trials())), None)
+        new = next(filter(None, (_accept(mismatch, trial, search) for trial in search.trials())), None)
         if not new:
-            return found, _remark(round)
+            return found, _remark(search)
         found += new
         if not mismatch.wrong.any():
             return found, ""
     return found, _remark(Round(mismatch, budget, _MOST_ROUNDS))
 
 
-def _remark(round: Round) -> str:
+def _remark(search: Round) -> str:
     sentences = [
         "No hypothesis reproduces these wrong elements.",
-        describe_residual([wide for _, wide in round.samples]),
+        describe_residual([wide for _, wide in search.samples]),
     ]
-    if round.nearest and round.nearest[0].bits >= 3 and round.nearest[0].left < 0.5:
-        share = percent(1 - round.nearest[0].left ** 2)
-        sentences.append(f"This accounts for {share} of a sample's squared error: {round.nearest[1].explanation}.")
-    if round.budget.exceeded:
+    if search.nearest and search.nearest[0].bits >= 3 and search.nearest[0].left < 0.5:
+        share = percent(1 - search.nearest[0].left ** 2)
+        sentences.append(f"This accounts for {share} of a sample's squared error: {search.nearest[1].explanation}.")
+    if search.budget.exceeded:
         sentences.append("The call is too large to try every hypothesis; a smaller one may show the cause.")
     return " ".join(sentences)
 
 
-def _accept(mismatch: Mismatch, trial: Trial, round: Round) -> list[_Found]:
+def _accept(mismatch: Mismatch, trial: Trial, search: Round) -> list[_Found]:
     """Take the elements that a trial explains out of the search, unless they are too few to rule chance out."""
     hypothesis = trial.hypothesis
     extent = extent_of(trial, mismatch) if hypothesis.predict else Extent.of_rest(mismatch, hypothesis.support)
     if extent is None:
         return []
-    alternatives = tuple(Alternative(each.cause, each.explanation) for each in round.alternatives(trial))
+    alternatives = tuple(Alternative(each.cause, each.explanation) for each in search.alternatives(trial))
     found = [_Found(hypothesis.cause, hypothesis.explanation, extent, alternatives)]
     if earlier := trial.earlier:
         remarks = ["These elements have two faults, and it takes both to reproduce them."]

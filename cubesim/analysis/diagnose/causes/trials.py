@@ -11,65 +11,10 @@ from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.guesses import order
 from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, explained_lines, fit
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
-from cubesim.analysis.diagnose.causes.solvers import (
-    attributes,
-    foreign_blocks,
-    k_range,
-    key_ranges,
-    key_weights,
-    masks,
-    moves,
-    narrow_sums,
-    operand_blocks,
-    residual,
-    scalings,
-    sparse,
-    values,
-    whole_operand,
-)
+from cubesim.analysis.diagnose.causes.solvers import attributes
+from cubesim.analysis.diagnose.causes.solvers.order import CHEAP, DEAR, LAST_RESORTS, STATISTICAL
 from cubesim.errors import CubeSimError
 
-_SOLVERS: tuple[Solver, ...] = (
-    values.fills,
-    values.casts,
-    values.activations,
-    scalings.constant_gain,
-    scalings.repeated_addend,
-    k_range.one_range,
-    k_range.whole_taps,
-    k_range.overread,
-    masks.other_masks,
-    key_ranges.key_ranges,
-    key_ranges.padded_keys,
-    key_ranges.stale_keys,
-    key_weights.other_scales,
-    key_weights.other_heads,
-    key_weights.missing_rescales,
-    foreign_blocks.other_matrices,
-    moves.moved_blocks,
-)
-_DEARER_SOLVERS: tuple[Solver, ...] = (
-    operand_blocks.block_pairs,
-    foreign_blocks.foreign_blocks,
-    scalings.line_gains,
-    scalings.line_offsets,
-    scalings.row_statistics,
-)
-# These test their patch themselves. The first that passes is taken.
-_LAST_RESORTS: tuple[Solver, ...] = (
-    narrow_sums.narrow_sums,
-    sparse.scattered_indices,
-    moves.scattered_runs,
-    whole_operand.misread_operand,
-    key_weights.block_weights,
-    residual.foreign_padding,
-    foreign_blocks.unknown_block,
-    scalings.group_gains,
-    values.other_function,
-    residual.foreign_terms,
-    residual.foreign_keys,
-    residual.foreign_values,
-)
 _ONE_NUMBER = (Cause.CONSTANT_GAIN, Cause.UNCLEARED_ACCUMULATOR, Cause.WRONG_ZERO_POINT)
 _SAMPLES = 4
 _KEPT = 8
@@ -126,17 +71,19 @@ class Round:
 
     def trials(self) -> Iterator[Trial]:
         """The best first. More are sought only if the caller asks for more."""
-        self._solve(_SOLVERS)
+        self._solve(CHEAP)
         self._guess(order.own_mistakes(self.mismatch))
         if not self._covered(by_first_choice=True) or self.best[0].hypothesis.cause is Cause.CONSTANT_GAIN:
             self._guess(attributes.other_attributes(self.survey[0]))
         if not self._covered():
-            self._solve(_DEARER_SOLVERS)
+            self._solve(DEAR)
         if not self._covered(by_first_choice=True):
             self._guess(order.common_mistakes(self.mismatch))
         yield from [each for each in self.best if not each.is_narrow]
         yield from self._two_faults()
-        yield from self._last_resorts()
+        yield from self._last_resorts(LAST_RESORTS)
+        yield from self._near_miss()
+        yield from self._last_resorts(STATISTICAL)
         yield from [each for each in self.best if each.is_narrow]
 
     def alternatives(self, chosen: Trial) -> list[Hypothesis]:
@@ -151,7 +98,7 @@ class Round:
         """Whether each sample has this cause, in its own way."""
 
         def shows(patch: Patch) -> bool:
-            hypotheses = (each for solver in _SOLVERS + _DEARER_SOLVERS for each in solver(patch))
+            hypotheses = (each for solver in CHEAP + DEAR for each in solver(patch))
             return any(each.cause == cause and (result := fit(each, patch)) and result.holds for each in hypotheses)
 
         return all(any(map(shows, self._patches(index))) for index in range(len(self.samples)))
@@ -183,7 +130,8 @@ class Round:
             for patch in self._patches(index):
                 if sum(self._try(each, patch) for solver in solvers for each in solver(patch)):
                     return
-            if self.best or self.samples[index][1].points.size >= np.count_nonzero(self.mismatch.wrong) > 0 < index:
+            seen_all = index and self.samples[index][1].points.size >= np.count_nonzero(self.mismatch.wrong)
+            if self.best or seen_all:
                 return
 
     def _guess(self, hypotheses: Iterable[Hypothesis]) -> None:
@@ -227,14 +175,14 @@ class Round:
             return
         first = self.nearest[1]
         second = Round(self.mismatch, self.budget, self.seed, first)
-        second._solve(_SOLVERS + _DEARER_SOLVERS)
+        second._solve(CHEAP + DEAR)
         for trial in second.best:
             if trial.coverage >= 0.5 and trial.hypothesis.cause != first.cause:
                 hypothesis = replace(trial.hypothesis, freedom=trial.hypothesis.freedom + first.freedom + 16)
                 yield replace(trial, hypothesis=hypothesis, earlier=first)
 
-    def _last_resorts(self) -> Iterator[Trial]:
-        for solver in _LAST_RESORTS:
+    def _last_resorts(self, solvers: tuple[Solver, ...]) -> Iterator[Trial]:
+        for solver in solvers:
             passed: list[Trial] = []
             for index, (tight, wide) in enumerate(self.samples):
                 patches = (wide, tight) if tight.points.size < wide.points.size else (wide,)
@@ -245,8 +193,6 @@ class Round:
                     yield replace(passed[0], hypothesis=replace(found, support=found.support + places))
                 if index + 1 - len(passed) >= (len(self.samples) + 1) // 2:
                     break
-            if solver is moves.scattered_runs:
-                yield from self._near_miss()
 
     def _near_miss(self) -> Iterator[Trial]:
         """A guess that fails only by what the kernel read beyond a buffer."""

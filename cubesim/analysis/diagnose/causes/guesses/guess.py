@@ -170,3 +170,26 @@ def buffers_of(invocation: Invocation) -> list[Buffer]:
 
 def with_all(buffers: tuple[Buffer, ...], change: Callable[..., np.ndarray], *settings: Any) -> Arguments:
     return {name: x for buffer in buffers for name, x in buffer.with_elements(change, *settings).items()}
+
+
+def operands(invocation: Invocation) -> Iterator[Buffer]:
+    """The arrays that hold data, as opposed to indices, and are more than a vector of scales or addends."""
+    roles = invocation.call.roles
+    for buffer in buffers_of(invocation):
+        x = buffer.array
+        is_index = x.dtype.kind in "iu" and x.itemsize > 2 and buffer.name not in roles.summands
+        is_vector = buffer.name in (*roles.scales, *roles.addends) and max(x.shape, default=1) == x.size
+        if x.size > 1 and not is_index and not is_vector:
+            yield buffer
+
+
+def misreading(invocation: Invocation, buffer: Buffer, cause: Cause) -> Callable[..., Guess]:
+    """`buffer.guess` with this cause, except that a scale, a bias or a mask that is misread has one of its own."""
+    roles = invocation.call.roles
+    if buffer.name in roles.scales:
+        cause = Cause.MISPLACED_SCALE
+    elif buffer.name in roles.addends and roles.factors:
+        cause = Cause.MISPLACED_BIAS
+    elif buffer.array.dtype == bool:
+        cause = Cause.WRONG_MASK
+    return partial(buffer.guess, cause)

@@ -1,21 +1,22 @@
 """Guesses that the right elements were read, but taken for other values."""
 
+from collections import ChainMap
 from collections.abc import Iterator
 from functools import partial
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 from typing import Any
 
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.guesses.addressing import operands
-from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, with_all
+from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, operands, with_all
 from cubesim.formats.arrays import bits_of, format_of
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import BFLOAT16, E1M2, E2M1, E4M3, E5M2, FLOAT16, FLOAT32, Format, Rounding
 from cubesim.formats.convert import cast, convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
+from cubesim.ops.traits import Arguments
 
 _LOOKALIKES = {FLOAT16: BFLOAT16, BFLOAT16: FLOAT16, E4M3: E5M2, E5M2: E4M3, E2M1: E1M2, E1M2: E2M1}
 NARROWINGS = {
@@ -37,7 +38,8 @@ def _format(buffer: Buffer) -> Format:
 
 
 def _each_and_all(buffers: list[Buffer]) -> Iterator[tuple[str, tuple[Buffer, ...]]]:
-    for chosen in [tuple(buffers)] * (len(buffers) > 1) + [(each,) for each in buffers]:
+    together = [tuple(buffers)] if len(buffers) > 1 else []
+    for chosen in (*together, *((each,) for each in buffers)):
         yield " and ".join(each.name for each in chosen), chosen
 
 
@@ -80,7 +82,7 @@ def encodings(invocation: Invocation) -> Iterator[Guess]:
     for buffer in (each for each in numbers if _format(each).is_integer and _format(each).signed):
         name, bits = buffer.name, _format(buffer).bits
         zeros = partial(buffer.with_elements, np.zeros_like)
-        negatives = partial(buffer.with_elements, lambda x: (widen(x, FLOAT32) < 0).astype(np.int8).view(x.dtype))
+        negatives = partial(buffer.with_elements, lambda x: cast((widen(x) < 0).view(np.int8), x.dtype))
         yield Guess(
             Cause.UNSIGNED_OPERAND, f"Operand {name} was read as unsigned", negatives, baseline=zeros, weight=2**bits
         )
@@ -99,8 +101,8 @@ def encodings(invocation: Invocation) -> Iterator[Guess]:
     for buffer in (
         each for each in buffers_of(invocation) if each.name in small and _format(each) in (FLOAT16, BFLOAT16)
     ):
-        other = _LOOKALIKES[_format(buffer)]
-        yield buffer.guess(Cause.OPERAND_FORMAT, f"The bits of {buffer.name} were read as {other}", _taken_for, other)
+        half = _LOOKALIKES[_format(buffer)]
+        yield buffer.guess(Cause.OPERAND_FORMAT, f"The bits of {buffer.name} were read as {half}", _taken_for, half)
     for format in dict.fromkeys(map(_format, numbers)):
         if other := _LOOKALIKES.get(format):
             for names, chosen in _each_and_all([each for each in numbers if _format(each) == format]):
@@ -120,48 +122,28 @@ def _taken_for(other: Format, x: np.ndarray) -> np.ndarray:
 
 def _nibbles(buffers: list[Buffer]) -> Iterator[Guess]:
     ways = {"along its rows": -1, "down its columns": -2}
-    options = [
-        [None, *((buffer, way) for way, axis in ways.items() if -axis <= buffer.array.ndim)] for buffer in buffers
-    ]
+    matrices = [each for each in buffers if each.array.ndim > 1]
+
+    def swapped(swaps: list[tuple[Buffer, str]]) -> Arguments:
+        return dict(ChainMap(*(dict(buffer.with_elements(_reordered, (1, 0), ways[way])) for buffer, way in swaps)))
+
+    options = [[None, *((each, way) for way, axis in ways.items() if -axis <= each.array.ndim)] for each in buffers]
     for choice in product(*options):
         if swaps := [each for each in choice if each]:
             names = " and ".join(f"{buffer.name} ({way})" for buffer, way in swaps)
-            changes = partial(
-                lambda swaps: {
-                    name: x
-                    for buffer, way in swaps
-                    for name, x in buffer.with_elements(_reordered, (1, 0), ways[way]).items()
-                },
-                swaps,
-            )
-            yield Guess(Cause.SWAPPED_NIBBLES, f"The two nibbles of each byte were swapped in {names}", changes)
-    for buffer in (each for each in buffers if each.array.ndim > 1):
-        for (way, axis), (other, _) in zip(ways.items(), reversed(ways.items()), strict=True):
-            name, length = buffer.name, buffer.array.shape[axis]
-            if not buffer.array.shape[-1] % 2 and not buffer.array.shape[-2] % 2:
-                yield buffer.guess(
-                    Cause.PACKING_AXIS, f"Operand {name} was packed {way}, but unpacked {other}", _repacked, axis
-                )
-            for words, order in _NIBBLE_ORDERS.items():
-                yield buffer.guess(
-                    Cause.PACKING_AXIS, f"Each eight nibbles of {name} ({way}) were {words}", _reordered, order, axis
-                )
-            for size in (size for size in dict.fromkeys((length, 32, 64, 128)) if 2 < size <= length and not size % 2):
-                halves = np.arange(size).reshape(-1, 2).T.reshape(-1)
-                yield buffer.guess(
-                    Cause.PACKING_AXIS,
-                    f"Of each {size} elements of {name} ({way}), the low nibbles were unpacked first",
-                    _reordered,
-                    halves,
-                    axis,
-                )
-                yield buffer.guess(
-                    Cause.PACKING_AXIS,
-                    f"Of each {size} elements of {name} ({way}), the first half was packed into the low nibbles",
-                    _reordered,
-                    np.argsort(halves),
-                    axis,
-                )
+            explanation = f"The two nibbles of each byte were swapped in {names}"
+            yield Guess(Cause.SWAPPED_NIBBLES, explanation, partial(swapped, swaps))
+    for buffer, (way, other) in product(matrices, permutations(ways)):
+        name, axis, guess = buffer.name, ways[way], partial(buffer.guess, Cause.PACKING_AXIS)
+        if not buffer.array.shape[-1] % 2 and not buffer.array.shape[-2] % 2:
+            yield guess(f"Operand {name} was packed {way}, but unpacked {other}", _repacked, axis)
+        for words, order in _NIBBLE_ORDERS.items():
+            yield guess(f"Each eight nibbles of {name} ({way}) were {words}", _reordered, order, axis)
+        length = buffer.array.shape[axis]
+        for size in (size for size in dict.fromkeys((length, 32, 64, 128)) if 2 < size <= length and not size % 2):
+            halves, run = np.arange(size).reshape(-1, 2).T.reshape(-1), f"Of each {size} elements of {name} ({way})"
+            yield guess(f"{run}, the low nibbles were unpacked first", _reordered, halves, axis)
+            yield guess(f"{run}, the first half was packed into the low nibbles", _reordered, np.argsort(halves), axis)
 
 
 def _reordered(order: Any, axis: int, x: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.guesses import addressing, composed, operand_values, scales, sparse
+from cubesim.analysis.diagnose.causes.guesses import addressing, composed, layouts, operand_values, scales, sparse
 from cubesim.analysis.diagnose.causes.guesses.guess import Guess, Guesses, buffers_of
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch
@@ -26,11 +26,12 @@ _COMMON: tuple[Guesses, ...] = (
     scales.misplaced_together,
     scales.unscaled_tiles,
     sparse.other_indices,
-    addressing.layouts,
+    layouts.operand_layouts,
     addressing.batches,
     operand_values.exchanges,
     addressing.strides,
     addressing.offsets,
+    addressing.stale_tiles,
 )
 
 
@@ -40,7 +41,7 @@ def own_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
     guesses = _guesses(mismatch.invocation, (_stated, scales.whole_vectors, _settings), of_steps)
     return (
         each.hypothesis(mismatch)
-        for each in chain(guesses, composed.loop_mistakes(mismatch.invocation), addressing.output_layouts(mismatch))
+        for each in chain(guesses, composed.loop_mistakes(mismatch.invocation), layouts.output_layouts(mismatch))
     )
 
 

@@ -82,10 +82,7 @@ def other_heads(patch: Patch) -> Iterator[Hypothesis]:
                 # Labels go from the sequence to the head.
                 cause = Cause.WRONG_HEAD if own.rpartition(",")[0] == source.rpartition(",")[0] else Cause.WRONG_BATCH
                 yield Hypothesis(
-                    cause,
-                    f"The {words} were those of {source}",
-                    partial(predict, other, keys, values),
-                    freedom=FITTED,
+                    cause, f"The {words} were those of {source}", partial(predict, other, keys, values), freedom=FITTED
                 )
                 return
 

@@ -43,8 +43,8 @@ def block_pairs(patch: Patch) -> Iterator[Hypothesis]:
     if patch.product is None or patch.points.size < FEWEST_POINTS or patch.matrix.k < 2:
         return
     k, centred = patch.matrix.k, Centred.of(patch)
-    coarse = max(FRACTAL, 1 << (ceil_div(k, MOST_BLOCKS) - 1).bit_length())
-    for size in (coarse, 1 << (ceil_div(k, MOST_BLOCKS) - 1).bit_length()):
+    finest = 1 << (ceil_div(k, MOST_BLOCKS) - 1).bit_length()
+    for size in dict.fromkeys((max(FRACTAL, finest), finest)):
         counts, remains = _pursue(centred, size)
         if counts.any() and remains < 0.7:
             yield from _named_pairs(patch, counts, size)
@@ -58,21 +58,18 @@ def _pursue(centred: Centred, size: int) -> tuple[np.ndarray, float]:
     count, error = len(left), centred.error
     energies = dots(np.square(left).sum(1), np.square(right).sum(1))
     counts, flat_left = np.zeros((count, count)), left.reshape(count, -1)
+    own = np.eye(count, dtype=bool)
     for _ in range(_MOST_PASSES):
         pulls = dots(flat_left, dots(error, right.swapaxes(1, 2)).reshape(count, -1))
         # What a whole step takes off the squared error. A block that met its own partner is far likelier.
         doubt = np.sqrt(energies) * rms(error)
         gains = 2 * abs(pulls) - energies
-        sure = (gains > 0) & (abs(pulls) > doubt * np.where(np.eye(count, dtype=bool), 3, SIGMAS))
+        sure = (gains > 0) & (abs(pulls) > doubt * np.where(own, 3, SIGMAS))
         if not sure.any():
             break
         strength = np.where(sure, np.minimum(abs(pulls) / energies, 1.2), 0)
         # Similar blocks all seem to fit, so each takes only its best partner in one pass.
-        strength = np.where(
-            np.eye(count, dtype=bool) | (gains == np.where(sure & ~np.eye(count, dtype=bool), gains, 0).max(0)),
-            strength,
-            0,
-        )
+        strength[~own & (gains < np.where(sure & ~own, gains, 0).max(0))] = 0
         steps = np.sign(pulls) * (strength >= 0.7 * strength.max()) * (strength > 0)
         after = error - _pair_products(left, right, steps)
         if rms(after) >= rms(error):
@@ -128,9 +125,8 @@ def _named_pairs(patch: Patch, counts: np.ndarray, size: int) -> Iterator[Hypoth
         explanation = (
             f"In k = {runs(ks(meant))}, {name} was read {abs(shift)} too {'late' if shift > 0 else 'early'} along K"
         )
-        yield Hypothesis(
-            Cause.WRONG_OFFSET, explanation, predict, freedom=freedom, second_choice=shift < 0 == shift % FRACTAL
-        )
+        lagging = shift < 0 and not shift % FRACTAL  # as a buffer that is always a block behind
+        yield Hypothesis(Cause.WRONG_OFFSET, explanation, predict, freedom=freedom, second_choice=lagging)
     if size < FRACTAL:
         yield Hypothesis(Cause.WRONG_OFFSET, explanation, predict, freedom=freedom, flexible=True)
     else:

@@ -34,7 +34,8 @@ def judge(setting: Setting, source: str, output: Any, fault: Fault | None = None
         diagnosis = setting.diagnose(output)
     except Exception as error:  # a refusal or a crash is a wrong answer, and the study goes on
         return Result(setting, source, fault, repr(error), None, standard_passes)
-    return Result(setting, source, fault, diagnosis.verdict, diagnosis.cause and diagnosis.cause.value, standard_passes)
+    cause = getattr(diagnosis.cause, "value", diagnosis.cause)
+    return Result(setting, source, fault, diagnosis.verdict, cause, standard_passes)
 
 
 def study(name: str, seed: int) -> Iterator[Result]:

@@ -1,6 +1,7 @@
 """Installing the "npu" device, which lasts as long as the process."""
 
 import sys
+from functools import partial
 
 import torch
 import torch.utils._device
@@ -10,9 +11,10 @@ from torch.utils import backend_registration
 from cubesim.errors import CubeSimError
 from cubesim.hardware.lookup import ChipLike, soc_name
 from cubesim.torch.autocast import register_autocast
+from cubesim.torch.dispatch import Dispatcher
 from cubesim.torch.npu import repairs, runtime
 from cubesim.torch.npu.definition import NpuOperator
-from cubesim.torch.npu.kernels import register_kernels
+from cubesim.torch.npu.kernels import detour, register_kernels
 from cubesim.torch.npu.layers import register_layers
 from cubesim.torch.npu.standin import add_torch_npu
 from cubesim.torch.npu.state import Device
@@ -37,9 +39,10 @@ def install(chip: ChipLike = "910b") -> Device:
     NpuOperator.usual_settings = lambda: device.trace.settings
     torch.utils.rename_privateuse1_backend("npu")
     backend_registration._setup_privateuseone_for_python_backend("npu", add_torch_npu(device))
-    _libraries.extend(register_kernels(device))
     _libraries.append(register_layers(device))
+    _libraries.extend(register_kernels(device))
     _libraries.extend(register_autocast(DispatchKey.AutocastPrivateUse1, "npu"))
+    Dispatcher.detour = partial(detour, device)
     torch.backends.mha.set_fastpath_enabled(False)  # it would hide a Transformer layer's products
     vars(torch.accelerator).update(runtime.memory_members())
     repairs.repair_storages()

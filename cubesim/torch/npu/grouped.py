@@ -14,12 +14,14 @@ from cubesim.ops.matmul.grouped import grouped_matmul
 from cubesim.ops.quant.stored import scale_or_words
 from cubesim.ops.unmodelled import refuse_unless, refuse_unmodelled
 from cubesim.torch.npu.definition import Stored, npu_operator
-from cubesim.torch.npu.dtypes import elements, format_named, read, stored
-from cubesim.torch.npu.products import is_microscaled, microscaled
+from cubesim.torch.npu.dtypes import elements, format_named, read
+from cubesim.torch.npu.products import is_microscaled, microscaled, stored_as, written_format
 from cubesim.torch.settings import Settings
 from cubesim.torch.table import Lowering, OperatorCall
 
 Tensors = list[Tensor] | None
+
+_GROUP_TYPES = "-1 for no cut, 0 to cut the rows, or 2 to cut k"
 
 
 @npu_operator("Tensor[]", on_cube=True)
@@ -41,9 +43,10 @@ def npu_grouped_matmul(
     refuse_unless("split_item", split_item or 0, 0, 1, 2, 3)
     if not x or not weight:
         raise invalid("x and weight must not be empty lists")
-    if group_type is None and isinstance(group_list, Tensor):
-        raise invalid("group_type is required: -1 for no cut, 0 to cut the rows, or 2 to cut k")
-    refuse_unless("group_type", group_type or 0, -1, 0, 2)
+    if group_type is None and not isinstance(group_list, list):
+        raise invalid(f"Requires manual passing group_type: {_GROUP_TYPES}")
+    if group_type not in (None, -1, 0, 2):
+        raise invalid(f"The group type must be {_GROUP_TYPES}; got {group_type}")
     a, b = [elements(each, "x", x_dtype) for each in x], [elements(each, "weight", weight_dtype) for each in weight]
     output = format_of(a[0], "x") if output_dtype is None else format_named(output_dtype, "output_dtype")
     is_stacked = len(b) == 1 and (b[0].ndim == 3 or group_type == 2)
@@ -60,7 +63,8 @@ def npu_grouped_matmul(
     for name, arrays in by_group.items():
         if len(arrays) != len(b):
             raise invalid(f"each list must be as long as weight, {len(b)}, but {name}'s has {len(arrays)} tensors")
-    options = {"cube_math_type": settings.matmul, "chip": settings.chip, "out_dtype": output, "counts": True}
+    written = written_format(output, by_group["b_scale"][0]) if "b_scale" in by_group else output
+    options = {"cube_math_type": settings.matmul, "chip": settings.chip, "out_dtype": written, "counts": True}
     is_mx = is_microscaled(scale[0] if scale else None, scale_dtype)
 
     def call(a: np.ndarray, b: np.ndarray, sizes: list[int], a_scale: Any, **others: np.ndarray) -> OperatorCall:
@@ -94,7 +98,7 @@ def npu_grouped_matmul(
         ]  # fmt: skip
 
     def write(*results: Any) -> list[Tensor]:
-        parts = [stored(each) for each in results]
+        parts = [stored_as(output, written)(each) for each in results]
         if split_item in (2, 3):
             return [torch.cat(parts)] if len(parts) > 1 else parts
         if len(parts) == 1:
@@ -108,8 +112,8 @@ def npu_grouped_matmul(
     def as_one(results: Any) -> Any:
         parts = [results] if isinstance(results, Tensor) else results
         if group_type == 2:
-            return read(parts[0] if split_item in (2, 3) else torch.stack(parts), output)
-        return read(torch.cat([each.flatten(0, -2) for each in parts]), output)
+            return read(parts[0] if split_item in (2, 3) else torch.stack(parts), written)
+        return read(torch.cat([each.flatten(0, -2) for each in parts]), written)
 
     return Lowering(tuple(calls), Stored(write, as_one))
 

@@ -1,7 +1,9 @@
 """The device's kernels. Nearly all are one: view the arguments as CPU tensors, and call torch mode's dispatcher."""
 
 import warnings
-from functools import partial
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -9,70 +11,91 @@ from torch import Tensor
 from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
 from torch.library import Library
 
-from cubesim.torch.npu.memory import CPU, follow, resize_storage, to_device, to_host
+from cubesim.errors import CubeSimError
+from cubesim.torch.dispatch import Arguments, Dispatcher, Keywords
+from cubesim.torch.npu.memory import CPU, CPU_KEYS, NPU, follow, new_alias, set_storage, to_device, to_host
 from cubesim.torch.npu.state import Device, check_index
-from cubesim.torch.routes import Kind, route_of
+from cubesim.torch.routes import Kind, is_exact, route_of
+from cubesim.torch.tensors import tensors_in, written_tensors
 
 KEY, AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
 
 _aten = torch.ops.aten
 # Their CPU kernels touch no values.
 _METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
+_COPIES = {"copy_", "_to_copy"}
 # Tensors after the first may be on the CPU.
-_TAKE_CPU_INDICES = {"index", "index_put_", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
+_TAKE_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
 
+
+class Refusal(CubeSimError, RuntimeError):
+    """Code for a card expects a RuntimeError."""
+
+
+def on_the_host(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it as torch mode would: on one of torch's threads, and below the CPU's autocast."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch._C.DisableTorchFunction():
+            if not torch.is_autocast_enabled("cpu"):
+                return function(*args)
+            with torch._C._DisableAutocast():
+                return function(*args)
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Kernel:
-    """One operator overload on the device."""
+    """An operator overload that only reads its arguments."""
 
     def __init__(self, device: Device, op: Any) -> None:
-        self._device, self._op, self._mutates = device, op, op._schema.is_mutable
-        self._mixes_devices = op.overloadpacket.__name__ in _TAKE_CPU_INDICES
-        self._is_gelu = op.overloadpacket.__name__.startswith("gelu")
+        self._device, self._op, self._name = device, op, op.overloadpacket.__name__
+        self._mixes_devices = self._name in _TAKE_CPU_INDICES | _COPIES
         self._draws = torch.Tag.nondeterministic_seeded in op.tags
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # as in torch mode, and for its reasons
-        try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-                return self._run(args, kwargs)
-        finally:
-            torch.set_num_threads(threads)
+        return on_the_host(self.run, self._device.thread.dispatcher, args, kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_gelu:
-            self._device.follow_compatible_mode()
-        if self._mixes_devices and args[0].is_cpu:
+    def run(self, dispatcher: Dispatcher, args: Arguments, kwargs: Keywords) -> Any:
+        result = self._compute(dispatcher, *self._on_host(args, kwargs, to_host))
+        if kwargs and (kwargs.get("device") or NPU).type != "npu":
+            return result
+        return to_device(result) if type(result) is Tensor else _each_tensor(to_device, result)
+
+    def _compute(self, dispatcher: Dispatcher, args: Arguments, kwargs: Keywords) -> Any:
+        op, device = self._op, self._device
+        if not self._draws and not dispatcher.needs_exact_operators():  # the commonest calls need no dispatcher
+            route = route_of(op)
+            if route.kind in (Kind.MOVE, Kind.CAST):
+                return op._op(*args, **kwargs)
+            if route.entry and is_exact(route.name, args, kwargs):
+                result = op._op(*args, **kwargs)
+                dispatcher.trace.exact += result.is_floating_point()
+                return result
+        if self._name.startswith("gelu"):
+            device.follow_compatible_mode()
+        try:
+            with device.drawing() if self._draws else nullcontext():
+                return dispatcher.run(op, args, kwargs)
+        except CubeSimError as error:
+            raise Refusal(f"{self._name}: {error}", error.status) from None
+
+    def _on_host(self, args: Arguments, kwargs: Keywords, alias: Any) -> tuple[Arguments, Keywords]:
+        if self._mixes_devices and args[0].is_cpu and self._name not in _COPIES:
             raise self._on_two_devices()
-        aliases: dict[int, tuple[Tensor, Tensor]] = {}  # by the device tensor's id
-        host_args = tuple(self._down(each, aliases) for each in args)
-        host_kwargs = {name: self._down(each, aliases) for name, each in kwargs.items()}
-        run = self._device.thread.dispatcher.run
-        try:
-            if self._draws:
-                with self._device.drawing():
-                    result = run(self._op, host_args, host_kwargs)
-            else:
-                result = run(self._op, host_args, host_kwargs)
-        finally:
-            for x, alias in aliases.values() if self._mutates else ():
-                follow(x, alias)
-        return _up(result, {id(alias): x for x, alias in aliases.values()})
+        down = self._down
+        return tuple([down(x, alias) for x in args]), kwargs and {name: down(x, alias) for name, x in kwargs.items()}
 
-    def _down(self, item: Any, aliases: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    def _down(self, item: Any, alias: Callable[[Tensor], Tensor]) -> Any:
         if isinstance(item, Tensor):
-            if not item.is_cpu:
-                if id(item) not in aliases:
-                    aliases[id(item)] = item, to_host(item)
-                return aliases[id(item)][1]
+            if not item.is_cpu and not item.is_meta:
+                return alias(item)
             if item.ndim and not self._mixes_devices:
                 raise self._on_two_devices()
-            aliases[id(item)] = item, item
-        elif isinstance(item, list):
-            return [self._down(each, aliases) for each in item]
-        elif isinstance(item, torch.device):
+        elif type(item) is list:
+            return [self._down(each, alias) for each in item]
+        elif type(item) is torch.device and item.type == "npu":
             check_index(item)
             return CPU
         return item
@@ -81,24 +104,69 @@ class Kernel:
         return RuntimeError(f"Expected all tensors to be on the same device, but {self._op} got npu:0 and cpu")
 
 
-def _up(result: Any, arguments: dict[int, Tensor]) -> Any:
-    if isinstance(result, Tensor):
-        return arguments[id(result)] if id(result) in arguments else to_device(result)
+class _Writing(Kernel):
+    """In place, or with `out=`. The operator may resize what it writes to, and returns that."""
+
+    def run(self, dispatcher: Dispatcher, args: Arguments, kwargs: Keywords) -> Any:
+        host_args, host_kwargs = self._on_host(args, kwargs, new_alias)
+        written = written_tensors(self._op, args, kwargs)
+        aliases = written_tensors(self._op, host_args, host_kwargs)
+        try:
+            result = self._compute(dispatcher, host_args, host_kwargs)
+        finally:
+            for x, alias in zip(written, aliases, strict=True):
+                if x is not alias:
+                    follow(x, alias)
+        originals = dict(zip(map(id, aliases), written, strict=True))
+        return _each_tensor(lambda x: originals[id(x)] if id(x) in originals else to_device(x), result)
+
+
+class _Cast(Kernel):
+    def run(self, dispatcher: Dispatcher, args: Arguments, kwargs: Keywords) -> Any:
+        if kwargs.get("dtype") is torch.float64 is not args[0].dtype and kwargs.get("device") is None:
+            warnings.warn("the npu has no cast to float64, and gives float32 in its place", stacklevel=4)
+            kwargs["dtype"] = torch.float32
+        kwargs.pop("pin_memory", None)
+        kwargs.pop("non_blocking", None)
+        return super().run(dispatcher, args, kwargs)
+
+
+def _each_tensor(function: Callable[[Tensor], Tensor], result: Any) -> Any:
     if isinstance(result, tuple | list):
-        return type(result)(_up(each, arguments) for each in result)
-    return result
+        return type(result)([_each_tensor(function, each) for each in result])
+    return function(result) if isinstance(result, Tensor) else result
+
+
+@cache
+def _kernel(device: Device, op: Any) -> Kernel:
+    if op is _aten._to_copy.default:
+        return _Cast(device, op)
+    return (_Writing if op._schema.is_mutable else Kernel)(device, op)
+
+
+def detour(device: Device, dispatcher: Dispatcher, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """In a `simulate` block, its dispatcher takes the place of the device's."""
+    devices = [x.device for x in tensors_in((*args, *kwargs.values()))] + [kwargs.get("device") or CPU]
+    if not hasattr(op, "overloadpacket") or all(each.type != "npu" for each in devices):
+        return dispatcher.run(op, args, kwargs)
+    if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket.__name__ in (*_METADATA, "_unsafe_view"):
+        return op(*args, **kwargs)
+    return on_the_host(_kernel(device, op).run, dispatcher, args, kwargs)
 
 
 def register_kernels(device: Device) -> tuple[Library, ...]:
     """They last as long as the result is kept."""
     aten, others = Library("aten", "IMPL"), Library("_", "IMPL")
-    others.fallback(lambda op, /, *args, **kwargs: Kernel(device, op)(*args, **kwargs), KEY)
+    others.fallback(lambda op, /, *args, **kwargs: _kernel(device, op)(*args, **kwargs), KEY)
+    copy, addmv = _kernel(device, _aten.copy_.default), _kernel(device, _aten.addmv.default)
     own = {
-        "aten::copy_": _copy,
-        "aten::_copy_from": lambda source, target, non_blocking=False: _copy(target, source),
-        "aten::_to_copy": _to_copy,
-        "aten::resize_": partial(_resize, Kernel(device, _aten.resize_.default)),
+        "aten::copy_": copy,
+        "aten::_copy_from": lambda source, target, non_blocking=False: copy(target, source),
+        "aten::_to_copy": _kernel(device, _aten._to_copy.default),
+        "aten::addmv": lambda *tensors, **factors: addmv(*_promoted(tensors), **factors),
+        "aten::resize_": _resize,
         "aten::set_": lambda x: x.set_(x.new_empty(0)),
+        "aten::set_.source_Storage_storage_offset": set_storage,
         "aten::record_stream": lambda x, stream: None,
     }
     for name in torch._C._dispatch_get_all_op_names():
@@ -106,12 +174,14 @@ def register_kernels(device: Device) -> tuple[Library, ...]:
             aten.impl(name, own[name], KEY)
         elif name.startswith("aten::") and (op := _needing_a_kernel(name)):
             is_metadata = op.overloadpacket.__name__ in _METADATA
-            aten.impl(op, partial(op._op_dk, DispatchKey.CPU) if is_metadata else Kernel(device, op), KEY)
+            aten.impl(op, partial(op._handle.redispatch_boxed, CPU_KEYS) if is_metadata else _kernel(device, op), KEY)
     return aten, others
 
 
 def _needing_a_kernel(name: str) -> Any:
     """Torch prefers a composite kernel to the fallback: products would escape the table, and gradients' bits change."""
+    if _dispatch_has_kernel_for_dispatch_key(name, DispatchKey.PrivateUse1):  # one of the layers
+        return None
     on_cpu = _dispatch_has_kernel_for_dispatch_key(name, DispatchKey.CPU)
     if not on_cpu and _dispatch_has_kernel_for_dispatch_key(name, DispatchKey.CompositeImplicitAutograd):
         return None
@@ -120,33 +190,19 @@ def _needing_a_kernel(name: str) -> Any:
     # A composite would pass its number on as a kind of tensor that does not survive the way through Python.
     types = {each.name: str(each.type) for each in op._schema.arguments}
     takes_a_number = "number" in types.values() and "device" not in types
-    return op if on_cpu or takes_a_number or route_of(op).kind in (Kind.SIMULATE, Kind.OPEN) else None
+    if on_cpu or takes_a_number or base == "clone":
+        return op
+    return op if route_of(op).kind in (Kind.SIMULATE, Kind.OPEN) else None
 
 
-def _on_host(x: Any) -> Any:
-    return to_host(x) if isinstance(x, Tensor) and x.is_npu else x
+def _promoted(tensors: tuple[Tensor, ...]) -> list[Tensor]:
+    """As aclnnAddmv takes them. The CPU's kernel wants one dtype."""
+    dtype = reduce(torch.promote_types, (x.dtype for x in tensors))
+    return [x.to(dtype) for x in tensors]
 
 
-def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
-    with torch._C.DisableTorchFunction():
-        _on_host(target).copy_(_on_host(source))
-    return target
-
-
-def _to_copy(x: Tensor, *, device: Any = None, dtype: Any = None, **options: Any) -> Tensor:
-    check_index(device)
-    if device is None and dtype == torch.float64 != x.dtype:
-        warnings.warn("the npu has no cast to float64, and gives float32 in its place", stacklevel=2)
-        dtype = torch.float32
-    to_npu = device is None or device.type == "npu"
-    options |= {"non_blocking": False, "pin_memory": None, "device": CPU if to_npu else device}
-    with torch._C.DisableTorchFunction():
-        result = _aten._to_copy.default(_on_host(x), dtype=dtype, **options)
-        return to_device(result) if to_npu else result
-
-
-def _resize(resize: Kernel, x: Tensor, size: list[int], **options: Any) -> Tensor:
-    nbytes = (x.storage_offset() + torch.Size(size).numel()) * x.element_size()
-    if list(x.shape) != size and nbytes > x.untyped_storage().nbytes():
-        resize_storage(x.untyped_storage(), nbytes)
-    return resize(x, size, **options)
+def _resize(x: Tensor, size: list[int], memory_format: Any = None) -> Tensor:
+    if list(x.shape) == size and memory_format is None:
+        return x
+    strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
+    return set_storage(x, x.untyped_storage(), x.storage_offset(), size, strides)

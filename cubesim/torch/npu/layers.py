@@ -1,13 +1,23 @@
 """Kernels above autograd, for the layers that torch would take apart otherwise than torch_npu does."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._C import DispatchKey, _len_torch_dispatch_stack
 from torch.library import Library
 
 from cubesim.torch.attention import MAX_HEAD_SIZE, scaled_dot_product_attention
-from cubesim.torch.npu.kernels import AUTOGRAD_KEY, KEY
+from cubesim.torch.functions import _is_one_product
+from cubesim.torch.npu.kernels import AUTOGRAD_KEY, KEY, on_the_host
+from cubesim.torch.npu.memory import to_device, to_host
 from cubesim.torch.npu.state import Device
+
+_CONVOLUTIONS = """
+    _conv_depthwise2d conv_depthwise3d _slow_conv2d_forward slow_conv3d_forward slow_conv_transpose2d
+    slow_conv_transpose3d slow_conv_dilated2d slow_conv_dilated3d _nnpack_spatial_convolution
+"""
 
 
 def register_layers(device: Device) -> Library:
@@ -16,8 +26,20 @@ def register_layers(device: Device) -> Library:
             *args, **kwargs, max_head_size=256 if device.is_compatible() else MAX_HEAD_SIZE
         )
 
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """One call in place of five, where nothing watches those."""
+        operands = (input, weight) if bias is None else (input, weight, bias)
+        is_plain = all(map(_is_unwatched, operands)) and not _len_torch_dispatch_stack()
+        if is_plain and input.ndim and weight.ndim == 2 and input.shape[-1] == weight.shape[1]:
+            aliases = to_host(input), to_host(weight), None if bias is None else to_host(bias)
+            if _is_one_product(*aliases):
+                return to_device(on_the_host(device.thread.dispatcher.run_linear, *aliases))
+        return torch.ops.aten.linear.default._op_dk(DispatchKey.CompositeImplicitAutograd, input, weight, bias)
+
     library = Library("aten", "IMPL")
     kernels = {
+        **{name: partial(_as_convolution, name) for name in _CONVOLUTIONS.split()},
+        "linear": linear,
         "scaled_dot_product_attention": attention,
         "_thnn_fused_lstm_cell": _lstm_cell,
         "_thnn_fused_gru_cell": _gru_cell,
@@ -27,6 +49,23 @@ def register_layers(device: Device) -> Library:
         for key in (KEY, AUTOGRAD_KEY):
             library.impl(name, kernel, key, allow_override=True)
     return library
+
+
+def _is_unwatched(x: Tensor) -> bool:
+    is_recorded = x.requires_grad and torch.is_grad_enabled()
+    return type(x) in (Tensor, torch.nn.Parameter) and x.is_npu and not is_recorded and torch._C._has_storage(x)
+
+
+def _as_convolution(name: str, *args: Any) -> Tensor:
+    """torch_npu sends the CPU's and CUDA's own convolutions to aclnnConvolution."""
+    parameters = getattr(torch.ops.aten, name).default._schema.arguments
+    given = {each.name: args[at] if at < len(args) else each.default_value for at, each in enumerate(parameters)}
+    (x, weight), groups = args[:2], args[0].shape[1] if "depthwise" in name else 1
+    geometry = given["stride"], given["padding"], given.get("dilation", [1])
+    rest = "transpose" in name, given.get("output_padding", [0]), groups
+    if x.ndim < weight.ndim:
+        return torch.convolution(x[None], weight, given["bias"], *geometry, *rest)[0]
+    return torch.convolution(x, weight, given["bias"], *geometry, *rest)
 
 
 def _can_share_data(x: Tensor, y: Tensor) -> bool:

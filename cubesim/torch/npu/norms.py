@@ -10,6 +10,7 @@ from cubesim.errors import invalid
 from cubesim.hardware.chip import Chip
 from cubesim.ops.compose import operator
 from cubesim.ops.unmodelled import refuse_unmodelled
+from cubesim.ops.vector.casts import cast
 from cubesim.torch.npu.definition import Stored, npu_operator
 from cubesim.torch.settings import Settings
 from cubesim.torch.table import Lowering, one_call
@@ -56,7 +57,8 @@ def npu_rotary_mul(
 
 
 def _product(x: Any, y: Any, chip: Chip, dtype: Any = np.float32) -> Any:
-    return vector.mul(x, y, chip=chip, out_dtype=dtype)
+    """In float32, also of two 16-bit operands."""
+    return vector.mul(x if x.dtype == np.float32 else cast(x, np.float32), y, chip=chip, out_dtype=dtype)
 
 
 def _summed_to(x: Any, shape: tuple[int, ...], chip: Chip, dtype: Any) -> Any:
@@ -76,11 +78,15 @@ def rms_norm_backward(dy: Any, x: Any, gamma: Any, rstd: Any, *, chip: Chip) -> 
 
 @operator
 def swiglu_backward(dy: Any, x: Any, axis: int, *, chip: Chip) -> Any:
+    """In the order of ops-nn's swi_glu_grad_bf16.hpp."""
     gate, value = np.split(x, 2, axis)
     sigmoid = vector.sigmoid(gate, chip=chip, out_dtype=np.float32)
-    silu = _product(gate, sigmoid, chip)
-    slope = vector.add(sigmoid, _product(silu, vector.sub(1.0, sigmoid, chip=chip), chip), chip=chip)
-    halves = _product(_product(dy, value, chip), slope, chip, x.dtype), _product(dy, silu, chip, x.dtype)
+    sigmoid_slope = _product(sigmoid, vector.sub(1.0, sigmoid, chip=chip), chip)
+    slope = vector.add(_product(sigmoid_slope, gate, chip), sigmoid, chip=chip)
+    halves = (
+        _product(_product(slope, dy, chip), value, chip, x.dtype),
+        _product(_product(sigmoid, gate, chip), dy, chip, x.dtype),
+    )
     return np.concatenate(halves, axis)
 
 
@@ -101,7 +107,7 @@ def npu_rms_norm_backward(settings: Settings, dy: Tensor, input: Tensor, gamma: 
     return one_call(rms_norm_backward, dy, input, gamma, rstd, finish=_several(2), chip=settings.chip)
 
 
-@npu_operator("Tensor", assumed=_UNREAD)
+@npu_operator("Tensor")
 def npu_swiglu_backward(settings: Settings, grad_output: Tensor, input: Tensor, dim: int = -1) -> Lowering:
     return one_call(swiglu_backward, grad_output, input, dim, finish=Tensor.contiguous, chip=settings.chip)
 

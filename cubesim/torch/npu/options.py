@@ -29,8 +29,6 @@ class Options:
         return self._values[name] == "enable"
 
     def switch(self, name: str, on: bool) -> None:
-        if not isinstance(on, bool):
-            raise TypeError(f"{name.lower()} must be a bool, got {type(on).__name__}")
         self.set({name: "enable" if on else "disable"})
 
     def set(self, values: Mapping[str, Any]) -> None:

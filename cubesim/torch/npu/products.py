@@ -8,12 +8,13 @@ from torch import Tensor
 
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, format_of
-from cubesim.formats.catalog import E8M0, FLOAT32, INT4, INT8, INT32, Format
+from cubesim.formats.catalog import E8M0, FLOAT32, INT4, INT8, INT32, UINT8, Format
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
 from cubesim.ops.compose import operator
 from cubesim.ops.matmul.mx import mx_matmul
 from cubesim.ops.quant.fixpipe import fixpipe
 from cubesim.ops.quant.matmul import quant_matmul
+from cubesim.ops.quant.param import are_signed
 from cubesim.ops.quant.stored import int8_words, scale_or_words, with_offset
 from cubesim.ops.unmodelled import refuse_unless, refuse_unmodelled
 from cubesim.torch.npu.definition import Stored, npu_operator
@@ -43,8 +44,13 @@ def microscaled(x: np.ndarray, scales: Tensor | None, axis: int) -> MXArray:
     )
 
 
-def stored_as(format: Format) -> Stored:
-    return Stored(stored, lambda result: read(result, format))
+def written_format(output: Format, scale: np.ndarray) -> Format:
+    """Fixpipe saturates to uint8 if its words say so, whatever the type of the tensor that it writes to."""
+    return UINT8 if output == INT8 and scale.dtype == np.uint64 and not are_signed(scale).any() else output
+
+
+def stored_as(output: Format, written: Format) -> Stored:
+    return Stored(lambda y: stored(y) if output == written else y.view(torch.int8), lambda y: read(y, written))
 
 
 @npu_operator("Tensor", on_cube=True)
@@ -63,7 +69,7 @@ def npu_quant_matmul(
     rows, columns, group_size = group_sizes or (0, 0, 0)
     a, b = elements(x1, "x1", x1_dtype), elements(x2, "x2", x2_dtype)
     output = INT8 if output_dtype is None else format_named(output_dtype, "output_dtype")
-    options: dict[str, Any] = {"chip": settings.chip, "out_dtype": output, "finish": stored_as(output)}
+    options: dict[str, Any] = {"chip": settings.chip, "out_dtype": output, "finish": stored_as(output, output)}
     if is_microscaled(scale, scale_dtype):
         refuse_unmodelled(offset=offset)
         refuse_unless("a microscaled group size", group_size, 0, BLOCK_SIZE)
@@ -78,6 +84,8 @@ def npu_quant_matmul(
         options["correction"] = offset
     else:
         b_scale = with_offset(b_scale, offset, output)
+    written = written_format(output, b_scale)
+    options |= {"out_dtype": written, "finish": stored_as(output, written)}
     if group_size:
         options |= {"group_size": group_size, "block_size": max(rows, columns, 1)}
     return one_call(quant_matmul, a, b, bias, a_scale=pertoken_scale, b_scale=b_scale, kernel="stock", **options)

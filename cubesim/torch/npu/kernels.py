@@ -13,7 +13,17 @@ from torch.library import Library
 
 from cubesim.errors import CubeSimError
 from cubesim.torch.dispatch import Arguments, Dispatcher, Keywords
-from cubesim.torch.npu.memory import CPU, CPU_KEYS, NPU, follow, new_alias, set_storage, to_device, to_host
+from cubesim.torch.npu.memory import (
+    CPU,
+    CPU_KEYS,
+    NPU,
+    follow,
+    new_alias,
+    plain_to_device,
+    set_storage,
+    to_device,
+    to_host,
+)
 from cubesim.torch.npu.state import Device, check_index
 from cubesim.torch.routes import Kind, is_exact, route_of
 from cubesim.torch.tensors import tensors_in, written_tensors
@@ -23,6 +33,9 @@ KEY, AUTOGRAD_KEY = "PrivateUse1", "AutogradPrivateUse1"
 _aten = torch.ops.aten
 # Their CPU kernels touch no values.
 _METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
+_ARITHMETIC = (_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.pow.Tensor_Scalar)
+_MOVES = (_aten._to_copy.default, _aten.cat.default, _aten.clone.default, _aten.neg.default)
+_SERIAL_ELEMENTS = 32768
 _COPIES = {"copy_", "_to_copy"}
 # Tensors after the first may be on the CPU.
 _TAKE_CPU_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
@@ -58,26 +71,20 @@ class Kernel:
         return on_the_host(self.run, self._device.thread.dispatcher, args, kwargs)
 
     def run(self, dispatcher: Dispatcher, args: Arguments, kwargs: Keywords) -> Any:
+        if self._name == "_to_copy":
+            kwargs = _as_the_card_casts(args[0], kwargs)
         result = self._compute(dispatcher, *self._on_host(args, kwargs, to_host))
         if kwargs and (kwargs.get("device") or NPU).type != "npu":
             return result
         return to_device(result) if type(result) is Tensor else _each_tensor(to_device, result)
 
     def _compute(self, dispatcher: Dispatcher, args: Arguments, kwargs: Keywords) -> Any:
-        op, device = self._op, self._device
-        if not self._draws and not dispatcher.needs_exact_operators():  # the commonest calls need no dispatcher
-            route = route_of(op)
-            if route.kind in (Kind.MOVE, Kind.CAST):
-                return op._op(*args, **kwargs)
-            if route.entry and is_exact(route.name, args, kwargs):
-                result = op._op(*args, **kwargs)
-                dispatcher.trace.exact += result.is_floating_point()
-                return result
+        device = self._device
         if self._name.startswith("gelu"):
             device.follow_compatible_mode()
         try:
             with device.drawing() if self._draws else nullcontext():
-                return dispatcher.run(op, args, kwargs)
+                return dispatcher.run(self._op, args, kwargs)
         except CubeSimError as error:
             raise Refusal(f"{self._name}: {error}", error.status) from None
 
@@ -104,6 +111,39 @@ class Kernel:
         return RuntimeError(f"Expected all tensors to be on the same device, but {self._op} got npu:0 and cpu")
 
 
+class _Light(Kernel):
+    """Most calls of a decoding step are small and exact on any CPU. Those go straight to torch."""
+
+    def __init__(self, device: Device, op: Any) -> None:
+        super().__init__(device, op)
+        self._native, self._is_arithmetic = op._op, op in _ARITHMETIC
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        aliases = _small_aliases(args)
+        if aliases is None or (self._is_arithmetic and not is_exact(self._name, args, kwargs)):
+            return super().__call__(*args, **kwargs)
+        if kwargs and ("device" in kwargs or kwargs.get("dtype") is torch.float64):
+            return super().__call__(*args, **kwargs)
+        result = self._native(*aliases, **kwargs)
+        if self._is_arithmetic and result.is_floating_point():
+            self._device.trace.exact += 1
+        return plain_to_device(result)
+
+
+def _small_aliases(items: Any) -> list[Any] | None:
+    """None unless every tensor is on the device, and too small for torch to start its threads."""
+    aliases = []
+    for item in items:
+        if isinstance(item, Tensor):
+            if item.is_cpu or item.numel() > _SERIAL_ELEMENTS:
+                return None
+            item = to_host(item)
+        elif type(item) is list and (item := _small_aliases(item)) is None:
+            return None
+        aliases.append(item)
+    return aliases
+
+
 class _Writing(Kernel):
     """In place, or with `out=`. The operator may resize what it writes to, and returns that."""
 
@@ -121,14 +161,11 @@ class _Writing(Kernel):
         return _each_tensor(lambda x: originals[id(x)] if id(x) in originals else to_device(x), result)
 
 
-class _Cast(Kernel):
-    def run(self, dispatcher: Dispatcher, args: Arguments, kwargs: Keywords) -> Any:
-        if kwargs.get("dtype") is torch.float64 is not args[0].dtype and kwargs.get("device") is None:
-            warnings.warn("the npu has no cast to float64, and gives float32 in its place", stacklevel=4)
-            kwargs["dtype"] = torch.float32
-        kwargs.pop("pin_memory", None)
-        kwargs.pop("non_blocking", None)
-        return super().run(dispatcher, args, kwargs)
+def _as_the_card_casts(x: Tensor, options: Keywords) -> Keywords:
+    if options.get("dtype") is torch.float64 is not x.dtype and options.get("device") is None:
+        warnings.warn("the npu has no cast to float64, and gives float32 in its place", stacklevel=2)
+        options = options | {"dtype": torch.float32}
+    return options | {"pin_memory": None, "non_blocking": False}
 
 
 def _each_tensor(function: Callable[[Tensor], Tensor], result: Any) -> Any:
@@ -139,8 +176,8 @@ def _each_tensor(function: Callable[[Tensor], Tensor], result: Any) -> Any:
 
 @cache
 def _kernel(device: Device, op: Any) -> Kernel:
-    if op is _aten._to_copy.default:
-        return _Cast(device, op)
+    if op in (*_ARITHMETIC, *_MOVES) and not device.chip.saturate:
+        return _Light(device, op)
     return (_Writing if op._schema.is_mutable else Kernel)(device, op)
 
 

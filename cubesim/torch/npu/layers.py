@@ -9,9 +9,9 @@ from torch._C import DispatchKey, _len_torch_dispatch_stack
 from torch.library import Library
 
 from cubesim.torch.attention import MAX_HEAD_SIZE, scaled_dot_product_attention
-from cubesim.torch.functions import _is_one_product
+from cubesim.torch.functions import is_one_product
 from cubesim.torch.npu.kernels import AUTOGRAD_KEY, KEY, on_the_host
-from cubesim.torch.npu.memory import to_device, to_host
+from cubesim.torch.npu.memory import plain_to_device, to_host
 from cubesim.torch.npu.state import Device
 
 _CONVOLUTIONS = """
@@ -32,8 +32,8 @@ def register_layers(device: Device) -> Library:
         is_plain = all(map(_is_unwatched, operands)) and not _len_torch_dispatch_stack()
         if is_plain and input.ndim and weight.ndim == 2 and input.shape[-1] == weight.shape[1]:
             aliases = to_host(input), to_host(weight), None if bias is None else to_host(bias)
-            if _is_one_product(*aliases):
-                return to_device(on_the_host(device.thread.dispatcher.run_linear, *aliases))
+            if is_one_product(*aliases):
+                return plain_to_device(on_the_host(device.thread.dispatcher.run_linear, *aliases))
         return torch.ops.aten.linear.default._op_dk(DispatchKey.CompositeImplicitAutograd, input, weight, bias)
 
     library = Library("aten", "IMPL")

@@ -60,6 +60,11 @@ def to_device(x: Tensor) -> Tensor:
         raise NotImplementedError("cubesim's npu device has no sparse, nested or quantized tensors")
     if x.is_neg() or x.is_conj() or x._is_zerotensor():
         x = x.clone()
+    return plain_to_device(x)
+
+
+def plain_to_device(x: Tensor) -> Tensor:
+    """`to_device`, for a tensor that is known to need none of its checks."""
     result, host = _without_memory(x.shape, x.dtype), x.untyped_storage()
     storage = result.untyped_storage()
     storage._swap_data_ptr_(_storage_at(host.data_ptr(), NPU, host.nbytes()))

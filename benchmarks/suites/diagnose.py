@@ -24,12 +24,16 @@ def rows() -> Iterator[Row]:
         ),
         "fp16 matmul 1x4096x4096": (cubesim.matmul, (normal("fp16", 1, 4096), normal("fp16", 4096, 4096)), {}),
         "fp16 matmul 128³": (cubesim.matmul, (normal("fp16", 128, 128), normal("fp16", 128, 128)), {}),
+        "bf16 attention 8x512x128": (cubesim.attention, tuple(normal("bf16", 1, 8, 512, 128) for _ in "qkv"), {}),
+        "bf16 rms_norm 1024x4096": (cubesim.vector.rms_norm, (normal("bf16", 1024, 4096), normal("bf16", 4096)), {}),
         "fp16 lerp, 4M elements": (cubesim.lerp, tuple(normal("fp16", 1 << 22) for _ in range(3)), {}),
     }
     for work, (op, args, kwargs) in calls.items():
-        other = "950" if op is cubesim.lerp else cubesim.get_chip(accumulation="fma")
-        for verdict, chip in {"exact": "910b", "rounding": other}.items():
-            ours = partial(cubesim.diagnose, op(*args, **kwargs, chip=chip), op, *args, **kwargs)
-            if ours().verdict != verdict:
-                raise AssertionError(f"the {work} output is not {verdict}")
-            yield race(f"`diagnose`, {verdict}: {work}", ours, "the operator", partial(op, *args, **kwargs), 0.25)
+        simulated = op(*args, **kwargs)
+        rounded = cubesim.cast(op.reference(*args, **kwargs), simulated.dtype)
+        for verdict, output in {"exact": simulated, "rounding": rounded}.items():
+            ours = partial(cubesim.diagnose, output, op, *args, **kwargs)
+            if not ours().passed:
+                raise AssertionError(f"the {verdict} output of {work} does not pass")
+            target = 0.7 if verdict == "exact" else None
+            yield race(f"`diagnose`, {verdict}: {work}", ours, "the operator", partial(op, *args, **kwargs), target)

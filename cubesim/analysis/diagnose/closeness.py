@@ -5,7 +5,6 @@ by the spread of its errors; times a margin. Every further legal result that is 
 """
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +15,14 @@ from cubesim.analysis.diagnose.subject import differing, values_at
 from cubesim.formats.arrays import format_of
 
 _ELEMENT_MARGIN, _OWN_ELEMENT_MARGIN, _GROUP_MARGIN = 2.5, 4, 1.5
-# Errors as small as float32's vary more from one correct kernel to the next.
+# Errors as small as float32's, or as large as cancellation makes them, vary more from one correct kernel to the next.
+_CANCELLED, _CANCELLED_MARGIN = 0.04, 2
 _FLOAT32_NOISE, _FLOAT32_MARGIN = 2.0**-15, 3
 _DRIFT, _SIGMAS = 0.1, 5  # a bias is a mean above this share of the noise, plus so many standard errors
-_SAMPLED, _SAMPLED_GROUPS, _FEWEST_FOR_QUANTILES = 1 << 15, 1 << 10, 10
+_SAMPLED_GROUPS, _FEWEST_FOR_QUANTILES = 1 << 10, 10
 _MOST_OVER_NORM = 32
-_GROSS = 0.25
+_GROSS, _LONE_MARGIN = 0.25, 1.25
+_FEWEST_FOR_BULK, _ALIKE = 1000, 1.15
 _ERRING_MARGIN, _ERRING_SHARE, _FEWEST_ERRING = 2, 0.005, 8
 
 
@@ -75,6 +76,7 @@ class Closeness:
         self._legal_figures: dict[Grouping, np.ndarray] = {}
         self._simulated_figures: dict[Grouping, np.ndarray] = {}
         self._samples: dict[str, _Samples] = {}
+        self._points = errors.sample()
 
     def allow(self, allowance: Allowance) -> None:
         self._allowance, self.device_errors = allowance, self.errors.of(self.device, allowance)
@@ -83,6 +85,8 @@ class Closeness:
         """Raise the limits to those of a route's result, or the simulation's. `errors` is for other operands."""
         errors, samples = errors or self.errors, self._samples.setdefault(route, _Samples())
         found = errors.of(result, Allowance())
+        if route and self._is_unlike(found):
+            return
         for chunk in chunks_of_tiles(found.shape):
             np.maximum(self._largest[chunk], size_bits(drop_infinite(found[chunk])), out=self._largest[chunk])
         self._erring = max(self._erring, count_errors(found))
@@ -133,15 +137,23 @@ class Closeness:
         """About three standard deviations of a correct result before its last rounding, in the errors' unit."""
         return 3 / _SIGMAS * self._samples[""].largest + 2 * self._allowance.relative
 
-    @cached_property
-    def _points(self) -> np.ndarray:
-        size = self.device.size
-        points = np.random.default_rng(0).integers(size, size=_SAMPLED) if size > _SAMPLED else np.arange(size)
-        return points[values_at(self.errors.reference, points) != 0]  # what a mask zeroes tells nothing
+    def _is_unlike(self, route_errors: np.ndarray) -> bool:
+        """Whether most of the output has the simulation's error and not this far greater one, so took no such route."""
+        if len(self._points) < _FEWEST_FOR_BULK or self._format.is_integer:
+            return False
+        route, device = (_bulk(abs(values_at(x, self._points))) for x in (route_errors, self.device_errors))
+        simulated, last_place = _bulk(self._samples[""].sizes), 2.0**-self._format.fraction_bits
+        if simulated > last_place / 2:  # an ill-conditioned call, whose errors need not be alike anywhere
+            return False
+        is_noisier = route > 2 * simulated + max(last_place / 8, _FLOAT32_NOISE)
+        return is_noisier and device < _ALIKE * simulated + last_place / 64
 
     @property
     def _margin(self) -> float:
-        return _FLOAT32_MARGIN if self._level < _FLOAT32_NOISE and self._allowance.relative else 1
+        if not self._allowance.relative:
+            return 1
+        is_ill_conditioned = self._format.bits >= 16 and self._samples[""].largest > _CANCELLED
+        return _FLOAT32_MARGIN if self._level < _FLOAT32_NOISE else _CANCELLED_MARGIN if is_ill_conditioned else 1
 
     @property
     def _most_erring(self) -> float:
@@ -157,7 +169,7 @@ class Closeness:
 
     def _element_ratios(self, chunk: Chunk) -> np.ndarray:
         own = self._margin * _OWN_ELEMENT_MARGIN * in_float32(self._largest[chunk])
-        return _ratios(abs(in_float32(self.device_errors[chunk])), np.maximum(own, self._element_limit))
+        return _ratios(abs(in_float32(self.device_errors[chunk])), np.maximum(own, _LONE_MARGIN * self._element_limit))
 
     def _figures(
         self, found: np.ndarray, errors: Errors, kinds: list[Grouping], left_out: np.ndarray | None = None
@@ -187,14 +199,24 @@ class Closeness:
         limits[0] = np.hypot(self._margin * _GROUP_MARGIN * legal[0], self._element_limit * np.sqrt(2 / count))
         # A noisy route excuses no bias in a result that has less noise.
         noise = np.clip(figures[1], simulated[0], legal[0])
-        bias = np.maximum(simulated[1:], legal[1:] * _ratios(noise, legal[0]))
-        chance = _DRIFT * np.minimum(figures[1], noise) + _SIGMAS * noise / np.sqrt(count)
+        share = _ratios(noise, legal[0])
+        bias, chance = np.maximum(simulated[1:], legal[1:] * share), _SIGMAS * noise / np.sqrt(count)
+        for line in self._kinds if kind.name in ("matrix", "output") else ():
+            if line.name in ("row", "column"):  # its errors may move together, and then count as one
+                lines = np.maximum(count / math.prod(line.steps(self.device.shape)), 1)
+                chance = np.maximum(chance, share * np.median(self._legal_figures[line][1:]) / np.sqrt(lines))
+        chance = chance + _DRIFT * np.minimum(figures[1], noise)
         limits[1:] = self._margin * (_GROUP_MARGIN * bias + chance) + 2 * self._element_limit / count
         return _ratios(figures[1:], limits)
 
 
 def _ratios(found: np.ndarray, limits: np.ndarray) -> np.ndarray:
     return np.where(found > 0, found / limits, 0)
+
+
+def _bulk(sizes: np.ndarray) -> float:
+    """The mean but for the largest tenth."""
+    return float(np.minimum(sizes, np.quantile(sizes, 0.9)).mean())
 
 
 def _reach(values: np.ndarray) -> float:

@@ -147,7 +147,7 @@ def _after_more_samples(invocation: Invocation, closeness: Closeness) -> Failure
             with suppress(CubeSimError):  # a function may take another path on other data
                 errors = errors_of(invocation, np.atleast_1d(other.run()), np.atleast_1d(other.reference()))
                 if errors.simulated.shape == shape:
-                    errors = errors._replace(rows=closeness.errors.rows, columns=closeness.errors.columns)
+                    errors = closeness.errors._replace(simulated=errors.simulated, reference=errors.reference)
                     closeness.admit(errors.simulated, errors=errors)
         failure = closeness.failure()
     return failure
@@ -178,5 +178,5 @@ def _shortfall(failure: Failure) -> str:
     if failure.place == "element":
         return "Some elements are further from float64 than any legal route puts them."
     where = "the output as a whole" if failure.place == "output" else f"a {failure.place}"
-    fact = "is biased" if failure.biased else "is further from float64"
-    return f"The error of {where} {fact}, by {failure.ratio:.2g} times what any legal route allows."
+    figure = "bias" if failure.biased else "error"
+    return f"The {figure} of {where} against float64 is {failure.ratio:.1f} times what the legal routes allow."

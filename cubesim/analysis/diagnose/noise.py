@@ -25,6 +25,7 @@ _FEWEST_IN_LINE = 8  # a shorter row or column has no typical size of its own
 _RMS_OVER_GEOMETRIC_MEAN = 1.9  # of a normal distribution
 _BINADES_TO_MEAN = 2  # from the mean of the lower exponents: more than a normal distribution has
 _MOST_COLUMN_BINADES = 8  # above the matrix: where values span the whole range, the product would mean nothing
+_SAMPLED, _FEWEST_TO_SPLIT, _UNLIKE = 1 << 14, 64, 3
 _SMALLEST_NORMAL = 2.0**FLOAT32.min_exponent
 _NOTHING = np.zeros(())
 _INFINITE_BITS, _SIZE_BITS = 0x7F80, 0x7FFF  # of bfloat16
@@ -48,6 +49,7 @@ class Errors(NamedTuple):
     clamps: bool  # the output saturates
     rows: np.ndarray = _NOTHING
     columns: np.ndarray = _NOTHING
+    least: float = 0  # no unit is smaller
 
     def with_typical_sizes(self) -> "Errors":
         """From geometric means, which a few large elements hardly move.
@@ -58,7 +60,30 @@ class Errors(NamedTuple):
         lower = self._mean_exponents(first)
         rows, columns, matrix = (np.minimum(a, b + _BINADES_TO_MEAN) for a, b in zip(first, lower, strict=True))
         columns = np.minimum(columns - matrix, _MOST_COLUMN_BINADES)
-        return self._replace(rows=_RMS_OVER_GEOMETRIC_MEAN * np.exp2(rows, dtype=float), columns=np.exp2(columns))
+        sized = self._replace(rows=_RMS_OVER_GEOMETRIC_MEAN * np.exp2(rows, dtype=float), columns=np.exp2(columns))
+        return sized._replace(least=sized._least_unit())
+
+    def sample(self) -> np.ndarray:
+        """Flat indices that stand for all elements, but for those that a mask zeroes."""
+        size = self.reference.size
+        points = np.random.default_rng(0).integers(size, size=_SAMPLED) if size > _SAMPLED else np.arange(size)
+        return points[values_at(self.reference, points) != 0]
+
+    def _least_unit(self) -> float:
+        """Whole rows may be small by cancellation. Their errors, large for their size, must not excuse larger rows."""
+        points, format = self.sample(), format_of(self.simulated, "the output")
+        errors, units = (
+            abs(values_at(self.simulated, points) - values_at(self.reference, points)),
+            self.units_at(points),
+        )
+        by_size = np.argsort(units)
+        by_size = by_size[np.isfinite(errors + units)[by_size]]
+        if format.is_integer or len(by_size) < _FEWEST_TO_SPLIT:
+            return 0
+        small, large = np.array_split(by_size, 2)[0], np.array_split(by_size, 4)[-1]
+        of_small, of_large = (np.quantile(errors[each] / units[each], 0.9) for each in (small, large))
+        of_large = max(of_large, 2.0 ** -(format.fraction_bits + 2))
+        return float(np.quantile(errors[small], 0.9) / of_large) if of_small > _UNLIKE * of_large else 0
 
     def _mean_exponents(self, ceilings: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         """For each row, column and matrix, of the elements up to its ceiling. Zeros do not count."""
@@ -79,7 +104,7 @@ class Errors(NamedTuple):
 
     def of(self, result: np.ndarray, allowance: Allowance) -> np.ndarray:
         """The signed errors beyond the allowance, as bfloat16. They are infinite for an unmatched NaN or Inf."""
-        numbers = (np.array(float(each)) for each in (allowance.relative, allowance.nearby, allowance.ulps))
+        numbers = (np.array(float(each)) for each in (allowance.relative, allowance.nearby, allowance.ulps, self.least))
         arrays = [result, self.simulated, self.reference, allowance.sizes, self.rows, self.columns, *numbers]
         settings = tuple(format_of(x, "a result") for x in arrays), self.clamps, allowance.working
         return elementwise(_error, settings, arrays, np.empty(result.shape, BFLOAT16.dtype))
@@ -87,7 +112,7 @@ class Errors(NamedTuple):
     def units_at(self, points: np.ndarray) -> np.ndarray:
         """What an error of 1 amounts to, at flat indices."""
         rows, columns = (values_at(np.broadcast_to(x, self.reference.shape), points) for x in (self.rows, self.columns))
-        return np.fmax(abs(values_at(self.reference, points)), rows * columns)
+        return np.fmax(abs(values_at(self.reference, points)), np.maximum(rows * columns, self.least))
 
     def signs(self, chunk: Chunk) -> np.ndarray:
         return np.copysign(np.float32(1), self.reference[chunk], dtype=np.float32, casting="same_kind")
@@ -119,7 +144,7 @@ def _mean(sums: np.ndarray, otherwise: np.ndarray | np.float32) -> np.ndarray:
 
 def _error(formats: tuple[Format, ...], clamps: bool, working: Format, *codes: Value) -> Value:
     values = (decode(code, format).to(F64) for code, format in zip(codes, formats, strict=True))
-    result, simulated, reference, sizes, row, column, relative, nearby, ulps = values
+    result, simulated, reference, sizes, row, column, relative, nearby, ulps, least = values
     format, typical = formats[0], row * column
     # Where the device must do as the simulation does and not as float64 does, that is the value to meet.
     target = where(is_finite(reference) | ~is_finite(simulated), reference, simulated)
@@ -137,7 +162,7 @@ def _error(formats: tuple[Format, ...], clamps: bool, working: Format, *codes: V
     # Intermediate values may be flushed in float32, or underflow in the output's format.
     underflow = 0 if format.is_integer or format.bits < 16 else max(_SMALLEST_NORMAL, 2 * format.smallest)
     allowed += where(relative > 0, constant(underflow, F64, result.lanes), 0)
-    size = (abs(result - target) - allowed) / maximum(maximum(abs(target), typical), _SMALLEST_NORMAL)
+    size = (abs(result - target) - allowed) / maximum(maximum(abs(target), typical), maximum(least, _SMALLEST_NORMAL))
     size = where(size != size, math.inf, maximum(size, 0))
     # Whether an overflow on the way ends as NaN or as Inf depends on the order.
     as_lost = ~is_finite(result) & ~is_finite(simulated) & ((result != result) | (simulated != simulated))

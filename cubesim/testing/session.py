@@ -1,5 +1,6 @@
 """What `cubesim run` and `pytest --cubesim` set up: the "npu" device, and Triton's simulation once it is imported."""
 
+import json
 import os
 import sys
 from collections import Counter
@@ -9,23 +10,29 @@ from contextvars import copy_context
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from cubesim.errors import CubeSimError
-from cubesim.hardware.lookup import ChipLike, get_chip
+from cubesim.hardware.lookup import get_chip
 from cubesim.report.display import counted
 
+VARIABLE = "CUBESIM_SESSION"  # its arguments, for child processes
 _MOST_NAMES = 5
 
 
 class Session:
-    def __init__(self, chip: ChipLike, masked_loads: str = "garbage") -> None:
+    def __init__(self, chip: str, masked_loads: str = "garbage") -> None:
         self._chip, self._masked_loads = get_chip(chip), masked_loads
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or importing torch would load a real torch_npu
         from cubesim.torch.npu.device import install
 
         self._device = install(chip)
+        os.environ[VARIABLE] = json.dumps([chip, masked_loads])
+        children = str(Path(__file__).with_name("children"))
+        sys.path.insert(1, children)  # multiprocessing hands on this path, and other ways of starting Python the next
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (children, os.environ.get("PYTHONPATH"))))
         self._triton: Any = None
         self._blocks, self._context = ExitStack(), copy_context()  # any thread may be the one that imports Triton
         if "triton" in sys.modules:

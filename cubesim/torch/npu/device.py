@@ -4,7 +4,6 @@ import sys
 from functools import partial
 
 import torch
-import torch.utils._device
 from torch._C import DispatchKey
 from torch.utils import backend_registration
 

@@ -5,14 +5,17 @@ from functools import wraps
 from typing import Any
 
 import torch
+import torch.utils._device
 from torch import Tensor, UntypedStorage
 from torch._C import StorageBase
 
 from cubesim.torch.npu.memory import device_storage, host_of, resize_storage
 from cubesim.torch.npu.state import DeviceGenerator, check_index
 
-_FACTORIES = "empty empty_strided zeros ones full tensor arange rand randn randint randperm"
-_FACTORIES += " empty_like zeros_like ones_like full_like"
+FACTORIES = (
+    "empty", "empty_strided", "zeros", "ones", "full", "tensor", "arange", "rand", "randn", "randint", "randperm",
+    "empty_like", "zeros_like", "ones_like", "full_like",
+)  # fmt: skip
 
 
 def _is_npu(device: Any) -> bool:
@@ -49,11 +52,17 @@ def repair_storages() -> None:
 def repair_pinned_memory() -> None:
     """There is none, and copies do not need it."""
     Tensor.pin_memory = lambda self, device=None: self.clone()  # type: ignore[method-assign]
-    torch.utils._device._device_constructors()  # cached, so that `with torch.device(...)` knows the originals
-    for name in _FACTORIES.split():
-        factory = _without_pinning(getattr(torch, name))
-        torch.jit._builtins._register_builtin(factory, f"aten::{name}")
-        setattr(torch, name, factory)
+    for name in FACTORIES:
+        replace_function(name, _without_pinning)
+
+
+def replace_function(name: str, wrap: Callable[[Any], Any]) -> None:
+    """Wrap `torch.NAME`, so that TorchScript, pickle and `with torch.device(...)` still know it."""
+    torch.utils._device._device_constructors()  # it caches the originals, which are what a mode is handed
+    wrapper = wrap(getattr(torch, name))
+    wrapper.__module__, wrapper.__qualname__ = "torch", name
+    torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
+    setattr(torch, name, wrapper)
 
 
 def _without_pinning(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -61,7 +70,6 @@ def _without_pinning(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def wrapper(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Tensor:
         return factory(*args, **kwargs)
 
-    wrapper.__module__, wrapper.__qualname__ = "torch", factory.__name__
     return wrapper
 
 

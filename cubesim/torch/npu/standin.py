@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cubesim.torch.npu import runtime, testing
+from cubesim.torch.npu import contrib, runtime, testing
 from cubesim.torch.npu.dtypes import TYPE_CONSTANTS
 from cubesim.torch.npu.formats import format_members
 from cubesim.torch.npu.operators import NPU_OPERATORS
@@ -30,7 +30,8 @@ def add_module(name: str, members: dict[str, Any]) -> ModuleType:
         raise AttributeError(f"cubesim does not model {name}.{attribute}")
 
     module = sys.modules[name] = ModuleType(name)
-    vars(module).update(members, __spec__=ModuleSpec(name, None, is_package=True), __path__=[], __getattr__=missing)
+    vars(module).update(__spec__=ModuleSpec(name, None, is_package=True), __path__=[], __getattr__=missing)
+    vars(module).update(members)
     parent, _, last = name.rpartition(".")
     if parent:
         setattr(sys.modules[parent], last, module)
@@ -51,6 +52,7 @@ def add_torch_npu(device: Device) -> ModuleType:
     add_module("torch_npu.npu.amp", runtime.amp_members())
     add_module("torch_npu.utils", cann)
     add_module("torch_npu._C", {"_npu_getOption": options.get, "_npu_setOption": options.set})
+    add_module("torch_npu.contrib", {"__path__": list(contrib.__path__)})
     add_module("torch_npu.testing", {})
     for name, helpers in _TESTING.items():
         add_module(f"torch_npu.testing.{name}", {each: getattr(testing, each) for each in helpers.split()})

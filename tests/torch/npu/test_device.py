@@ -1,0 +1,75 @@
+"""Installing the device cannot be undone, so each test here starts a process that holds many checks."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import cubesim
+from cubesim.cli import main
+from cubesim.torch.npu.device import install
+
+SCRIPT = """
+import multiprocessing, sys
+import torch, torch_npu
+
+def name():
+    return torch.npu.get_device_name()
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(sys.argv[1:], pool.apply(name))
+    import triton
+    from torch_npu.contrib import transfer_to_npu
+    x = torch.ones(2, 2, device="cuda")
+    print((x @ x.cpu().cuda()).sin().device, torch.cuda.is_available())
+    triton.runtime.jit.KernelInterface()[1]
+"""
+
+
+def python(*words, path=""):
+    paths = os.pathsep.join(filter(None, (str(path), str(Path(cubesim.__file__).parents[1]))))
+    environment = os.environ | {"PYTHONPATH": paths, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, env=environment)
+
+
+def test_the_checks_pass_under_the_plugin():
+    folder = Path(__file__).with_name("on_device")
+    options = "-q -p cubesim.testing.plugin --cubesim=910b -p no:cacheprovider -o python_files=check_*.py"
+    run = python("-m", "pytest", *options.split(), "--confcutdir", folder, folder)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.search(r"cubesim, Ascend 910B: [1-9][\d,]* operations simulated", run.stdout)
+    assert " 1 skipped" in run.stdout
+
+
+def test_a_script_runs_with_its_arguments_its_children_and_an_unsupported_triton(tmp_path):
+    (tmp_path / "triton" / "runtime").mkdir(parents=True)
+    (tmp_path / "triton" / "__init__.py").write_text("from triton.runtime import jit\n__version__ = '2.1.0'")
+    (tmp_path / "triton" / "runtime" / "jit.py").write_text("class KernelInterface: ...")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    words = ["--", "--max_steps", "3", "--chip", "x"]
+    run = python("-m", "cubesim", "run", "--chip", "910b4", tmp_path / "script.py", *words, path=tmp_path)
+    assert run.stdout.splitlines() == [f"{words} Ascend910B4", "npu:0 True"], run.stderr
+    *_, error, summary = run.stderr.splitlines()
+    assert run.returncode == 1 and "cannot use 2.1.0" in error
+    assert "1 operation simulated" in summary and summary.endswith(": sin")
+
+
+def test_the_plugin_loads_nothing_heavy():
+    code = "import sys, cubesim.testing.plugin; print({'torch', 'numba', 'hypothesis'} & set(sys.modules))"
+    assert python("-c", code).stdout == "set()\n"
+
+
+def test_an_untested_torch_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    with pytest.raises(cubesim.CubeSimError, match=r"cannot use 2\.99\.0"):
+        install()
+
+
+def test_a_missing_script_is_bad_input(capsys):
+    assert main(["run", "no_such_script.py"]) == 2
+    assert "no file no_such_script.py" in capsys.readouterr().err

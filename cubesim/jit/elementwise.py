@@ -31,8 +31,7 @@ _CHUNK_ELEMENTS = 1 << 14
 _TRANSPOSED_WIDTH = 64
 _PREFETCH_BYTES = 2048
 _NARROW = 8  # rows up to this long are run end to end as one
-_PIECES = 64  # at least, as far as there are chunks
-_PIECE_ELEMENTS = 1 << 20
+_PIECES_PER_THREAD = 4
 _THREAD_ELEMENTS = 1 << 16  # fewer are not worth a thread
 _UNINTERRUPTED_ELEMENTS = 1 << 22
 
@@ -54,7 +53,6 @@ class _Walk:
     arrays: int  # the output, then the inputs
     accesses: tuple[_Access, ...]
     chunks: int
-    piece_chunks: int
     # The grid of chunks. Its first two axes are the columns and the rows.
     axes: int
     extents: tuple[int, ...]
@@ -96,18 +94,22 @@ def prepare(
     size = math.prod(arrays[0][0])
     if not size:
         return lambda *_: None
+    walk = _plan(formula, settings, arrays)
+    packed = pack(walk)
     if size < 2 * _THREAD_ELEMENTS:
-        return partial(_walk.run, 0, 0, pack(_plan(formula, settings, arrays, 1)))
-    walk = _plan(formula, settings, arrays, max(size // _PIECE_ELEMENTS, min(size // _CHUNK_ELEMENTS, _PIECES)))
-    packed, pieces, brief = pack(walk), ceil_div(walk.chunks, walk.piece_chunks), size <= _UNINTERRUPTED_ELEMENTS
-    return lambda *data: spread(
-        _walk, pieces, min(thread_count(), size // _THREAD_ELEMENTS), packed, *data, brief=brief
-    )
+        return partial(_walk.run, 0, 0, packed, walk.chunks)
+
+    def run(*data: np.ndarray) -> None:
+        threads = min(thread_count(), size // _THREAD_ELEMENTS)
+        # Few and long, since threads that first touch one page of the output together wait for each other.
+        piece_chunks = ceil_div(walk.chunks, max(size // _UNINTERRUPTED_ELEMENTS, _PIECES_PER_THREAD * threads))
+        pieces = ceil_div(walk.chunks, piece_chunks)
+        spread(_walk, pieces, threads, packed, piece_chunks, *data, brief=size <= _UNINTERRUPTED_ELEMENTS)
+
+    return run
 
 
-def _plan(
-    formula: Callable[..., Value], settings: tuple[Hashable, ...], arrays: tuple[Layout, ...], pieces: int
-) -> _Walk:
+def _plan(formula: Callable[..., Value], settings: tuple[Hashable, ...], arrays: tuple[Layout, ...]) -> _Walk:
     shapes, strides, sizes = zip(*arrays, strict=True)
     along, *others = _axes(shapes, strides)
     columns, *steps = along
@@ -137,13 +139,11 @@ def _plan(
         for (extent, *rest), side in ((along, width), (down, height))
     ] + others
 
-    chunks = math.prod(axis[0] for axis in grid)
     return _Walk(
         formula=_formula_kernel(formula, settings, sizes).address,
         arrays=len(arrays),
         accesses=tuple(accesses),
-        chunks=chunks,
-        piece_chunks=ceil_div(chunks, pieces),
+        chunks=math.prod(axis[0] for axis in grid),
         axes=len(grid),
         extents=tuple([axis[0] for axis in grid]),
         strides=tuple([stride for axis in grid for stride in axis[1:]]),
@@ -171,14 +171,14 @@ def _axes(shapes: Sequence[tuple[int, ...]], strides: Sequence[tuple[int, ...]])
 
 
 @numba_kernel
-def _walk(piece: int, _scratch: int, walk: _Walk, arrays: Arguments) -> None:
+def _walk(piece: int, _scratch: int, walk: _Walk, piece_chunks: int, arrays: Arguments) -> None:
     """Run the formula on each chunk of a piece."""
     buffers = address_of(stack(_BUFFER_BYTES, np.uint8))
     # For each array: where its chunk starts, where the formula sees it, and which chunk its buffer holds.
     corners, seen, held = stack(ARGUMENTS, np.int64), stack(ARGUMENTS, np.int64), stack(ARGUMENTS, np.int64)
     for array in range(walk.arrays):
         held[array] = 0
-    for chunk in range(piece * walk.piece_chunks, min((piece + 1) * walk.piece_chunks, walk.chunks)):
+    for chunk in range(piece * piece_chunks, min((piece + 1) * piece_chunks, walk.chunks)):
         for array in range(walk.arrays):
             corners[array] = arrays[array]
         rest = chunk

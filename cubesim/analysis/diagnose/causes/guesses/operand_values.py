@@ -13,7 +13,7 @@ from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffer
 from cubesim.formats.arrays import bits_of, format_of
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import BFLOAT16, E1M2, E2M1, E4M3, E5M2, FLOAT16, FLOAT32, Format, Rounding
-from cubesim.formats.convert import cast, convert, widen
+from cubesim.formats.convert import cast, convert
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.traits import Arguments
@@ -44,7 +44,8 @@ def _each_and_all(buffers: list[Buffer]) -> Iterator[tuple[str, tuple[Buffer, ..
 
 
 def narrowed(step: Conversion, x: np.ndarray) -> np.ndarray:
-    return cast(convert(x, step, to=FLOAT32), x.dtype)
+    format = format_of(x, "an operand")
+    return convert(x, step, Conversion(format), to=format)
 
 
 def precisions(invocation: Invocation) -> Iterator[Guess]:
@@ -82,14 +83,12 @@ def encodings(invocation: Invocation) -> Iterator[Guess]:
     for buffer in (each for each in numbers if _format(each).is_integer and _format(each).signed):
         name, bits = buffer.name, _format(buffer).bits
         zeros = partial(buffer.with_elements, np.zeros_like)
-        negatives = partial(buffer.with_elements, lambda x: cast((widen(x) < 0).view(np.int8), x.dtype))
+        negatives = partial(buffer.with_elements, _sign_bits)
         yield Guess(
             Cause.UNSIGNED_OPERAND, f"Operand {name} was read as unsigned", negatives, baseline=zeros, weight=2**bits
         )
         explanation = f"The sign bits of {name} were flipped, as if it were stored with an offset of {2 ** (bits - 1)}"
-        yield buffer.guess(
-            Cause.UNSIGNED_OPERAND, explanation, lambda sign, x: (bits_of(x) ^ sign).view(x.dtype), 2 ** (bits - 1)
-        )
+        yield buffer.guess(Cause.UNSIGNED_OPERAND, explanation, _sign_flipped)
         ones = partial(buffer.with_elements, np.ones_like)
         for offset in (2 ** (bits - 1), -(2 ** (bits - 1)), 1, -1):
             cause = Cause.UNSIGNED_OPERAND if offset > 1 else Cause.WRONG_ZERO_POINT
@@ -114,6 +113,14 @@ def encodings(invocation: Invocation) -> Iterator[Guess]:
                     partial(with_all, chosen, change, other),
                     keeps_form=False,
                 )
+
+
+def _sign_bits(x: np.ndarray) -> np.ndarray:
+    return (bits_of(x) >> (format_of(x, "an operand").bits - 1) & 1).view(x.dtype)
+
+
+def _sign_flipped(x: np.ndarray) -> np.ndarray:
+    return (bits_of(x) ^ 1 << (format_of(x, "an operand").bits - 1)).view(x.dtype)
 
 
 def _taken_for(other: Format, x: np.ndarray) -> np.ndarray:
@@ -163,9 +170,7 @@ def _repacked(axis: int, x: np.ndarray) -> np.ndarray:
 def exchanges(invocation: Invocation) -> Iterator[Guess]:
     plain = [each for each in buffers_of(invocation) if isinstance(each.argument, np.ndarray)]
     for each in (each for each in plain if each.is_float and len(plain) > 1 and not invocation.call.roles.factors):
-        yield each.guess(
-            Cause.WRONG_FORMULA, f"Operand {each.name} had the wrong sign", lambda x: cast(-widen(x), x.dtype)
-        )
+        yield each.guess(Cause.WRONG_FORMULA, f"Operand {each.name} had the wrong sign", _sign_flipped)
         yield each.guess(
             Cause.STALE_BUFFER, f"Operand {each.name} was read as zeros, as if before it was loaded", np.zeros_like
         )

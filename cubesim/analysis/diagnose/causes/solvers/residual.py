@@ -72,6 +72,8 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
         )
         yield Hypothesis(Cause.K_PADDING, explanation, support=f"The sampled errors form a matrix of rank {rank}.")
         return
+    if grows_with(patch.error, patch.total):
+        return
     # With too few lines to show the rank, the errors' size says how many products they are worth.
     worth = np.square(patch.error).mean() / np.square(rms(patch.factors[0]) * rms(patch.factors[1]))
     lines = min(*patch.points.shape, _RANK_LINES)
@@ -85,9 +87,7 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
         yield Hypothesis(Cause.K_PADDING, explanation, support=support)
         return
     # Wrong scales, too, leave the right products in place on average.
-    independent = (
-        patch.points.size >= FEWEST_VALUES and not grows_with(patch.error, patch.total) and not is_scaled(invocation)
-    )
+    independent = patch.points.size >= FEWEST_VALUES and not is_scaled(invocation)
     if sigmas > 4 and independent and rms(patch.error) > rms(patch.total) / 8:
         size = number(float(rms(patch.error)))
         explanation = f"{added} values of about {size} added that were not found among the inputs or the results"

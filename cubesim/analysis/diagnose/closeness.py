@@ -49,7 +49,7 @@ class _Samples:
         flat = figures.reshape(len(figures), -1)
         picked = np.random.default_rng(0).permutation(flat.shape[1])[:_SAMPLED_GROUPS]
         self.groups.setdefault(kind, []).append(flat[:, picked])
-        return np.float32([_reach(each) for each in np.concatenate(self.groups[kind], 1)]).reshape(-1, 1, 1, 1)
+        return np.array([_reach(x) for x in np.concatenate(self.groups[kind], 1)], np.float32).reshape(-1, 1, 1, 1)
 
     def level(self, last_place: np.ndarray | float) -> float:
         """About the largest error of an ordinary element."""
@@ -181,7 +181,7 @@ class Closeness:
         limit = np.float32(self._element_limit or 1)
 
         def terms(chunk: Chunk) -> list[np.ndarray]:
-            kept = np.ones(found[chunk].shape, np.float32) if left_out is None else np.float32(~left_out[chunk])
+            kept = (np.ones(found[chunk].shape, bool) if left_out is None else ~left_out[chunk]).astype(np.float32)
             upward = np.clip(in_float32(found[chunk]) / limit, -1, 1) * kept
             return [kept, upward * upward, upward, upward * errors.signs(chunk)]
 

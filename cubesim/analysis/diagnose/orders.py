@@ -92,5 +92,5 @@ def _losses(terms: np.ndarray) -> Iterator[tuple[float, float]]:
     for chain in (*chains, narrow[None, ::-1]):
         partial_sums = np.cumsum(chain, 1)
         joined = np.cumsum(partial_sums[:, -1])
-        norm = np.hypot(*(np.linalg.norm(each.astype(np.float64)) for each in (partial_sums, joined)))
+        norm = float(np.linalg.norm(np.append(partial_sums, joined).astype(np.float64)))
         yield float(joined[-1]), norm * 2.0 ** -(FLOAT32.fraction_bits + 1)

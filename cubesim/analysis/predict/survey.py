@@ -7,7 +7,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from cubesim.analysis.predict.budget import RANGE_EVENTS, Range
-from cubesim.analysis.predict.prediction import Report, Reports, report_on
+from cubesim.analysis.predict.prediction import report_on
+from cubesim.analysis.predict.report import Report, Reports
 from cubesim.analysis.predict.variants import Tolerance
 from cubesim.errors import CubeSimError, invalid
 from cubesim.formats.arguments import shape_text

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from cubesim.errors import CubeSimError, about, invalid
+from cubesim.files.archive import open_archive
 from cubesim.files.npy import read_npy
 from cubesim.files.pt import read_pt
 from cubesim.files.source import Source, open_source
@@ -59,6 +60,13 @@ class DumpedTensor:
             raise damaged(f"{name} has shape {x.shape}, but is listed with {self.shape!r:.80}")
         widened = x.dtype == FLOAT32.dtype and self.dtype.lower().endswith(BFLOAT16.name)  # as MindSpore saves it
         return cast(x, BFLOAT16) if widened else x
+
+    def check_sums(self) -> None:
+        """Refuse a .pt file whose bytes have changed since it was written. Torch's loader does not look."""
+        if self.saved and (file := self.folder / str(self.file_name)).suffix == ".pt":
+            with about(self.file_name), open_archive(file) as archive:
+                if all(member.CRC for member in archive.infolist() if member.file_size) and archive.testzip():
+                    raise damaged("its checksum is wrong")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """From a record's readings to a verdict."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from cubesim.torch.triage.running import Loader, Run, Unanswerable, paired
 VERDICTS = ("exact", "rounding", "unjudged", "bug")
 ONLY_RESHAPED = "The record holds only the reshape that ends the call."
 
+_GUESSES_JUDGED = 2
+
 
 def answer(question: Question, settings: Settings) -> Answer:
     """That of the first reading that passes. A bug is reported under the reading that leaves least wrong."""
@@ -21,10 +24,11 @@ def answer(question: Question, settings: Settings) -> Answer:
     try:
         if _is_only_reshaped(question, load):
             return Answer("exact", ONLY_RESHAPED)
-        for reading in question.readings:
+        for reading in _likeliest(question, load, settings):
             answers.append(found := _under(reading, question, load, settings))
             if found.verdict in ("exact", "rounding"):
                 return found
+        load.check_sums()
     except Unanswerable as error:
         return Answer("unjudged", str(error))
     bugs = [each for each in answers if each.verdict == "bug"]
@@ -47,6 +51,21 @@ def _is_only_reshaped(question: Question, load: Loader) -> bool:
     return False
 
 
+def _likeliest(question: Question, load: Loader, settings: Settings) -> list[Reading]:
+    """Of many guesses, those whose results are nearest. A replay costs far less than the search for a bug's cause."""
+    if not question.doubt or len(question.readings) <= _GUESSES_JUDGED:
+        return question.readings
+
+    def distance(reading: Reading) -> float:
+        with suppress(CubeSimError):  # it is judged last, and tells its reason then
+            results = Run(load, settings).results(reading)
+            pairs = [(load(x), results[at]) for x, at in paired(question.recorded, results)]
+            return sum(float((x.float() - y.detach()).abs().nan_to_num(0, 0).sum()) for x, y in pairs if y is not None)
+        return math.inf
+
+    return sorted(question.readings, key=distance)[:_GUESSES_JUDGED]
+
+
 def _under(reading: Reading, question: Question, load: Loader, settings: Settings) -> Answer:
     run = Run(load, settings)
     try:
@@ -66,4 +85,4 @@ def _wrong_share(bug: Answer) -> float:
     if bug.diagnosis is None:
         return 1
     found = bug.diagnosis
-    return found.wrong_count / max(1, np.count_nonzero((found.device_output != 0) | (found.expected != 0)))
+    return found.wrong_count / max(1, int(np.count_nonzero((found.device_output != 0) | (found.expected != 0))))

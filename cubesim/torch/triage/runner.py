@@ -68,8 +68,9 @@ def triage(
         notes += records.notes
         containers += len(records.names) - len(names)
         if found := first_overflow(records):
-            position, name, *facts = found
-            overflows.append(((whole.step or 0, position), Overflow(name, path, records.module_of(name), *facts)))
+            position, name, value, inherited = found
+            overflow = Overflow(name, path, records.module_of(name), value, inherited)
+            overflows.append(((whole.step or 0, position), overflow))
     first = min(overflows, key=lambda each: each[0])[1] if overflows else None
     return Triage(tuple(calls), first, settings, containers, tuple(notes))
 

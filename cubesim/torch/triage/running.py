@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
@@ -12,10 +13,12 @@ from torch.autograd.graph import GradientEdge
 
 from cubesim.errors import CubeSimError, invalid
 from cubesim.files.msprobe import DumpedTensor
-from cubesim.formats.arrays import to_tensor
-from cubesim.torch.dispatch import Simulated
+from cubesim.formats.arrays import allocate, to_tensor
+from cubesim.ops.plan import Call
+from cubesim.torch.dispatch import Dispatcher, Simulated
 from cubesim.torch.settings import Settings
-from cubesim.torch.simulation import replay
+from cubesim.torch.simulation import replay, simulating
+from cubesim.torch.table import Lowering
 from cubesim.torch.tensors import map_leaves
 from cubesim.torch.trace import Trace
 from cubesim.torch.triage.apis import PICKS, checked_call
@@ -25,6 +28,8 @@ Results = list[Tensor | None]
 
 # Plain numbers set the size of what these return.
 _SIZED = re.compile(r"\w+\.(repeat|tile|expand|broadcast_to|arange|linspace|eye|full|pad|interpolate)")
+# The gradients of these depend on no value that they compute.
+_LINEAR = re.compile(r"\w+\.(__r?)?(linear|matmul|b?mm|conv\w+|add|sub|mul|sum|mean|embedding)(__)?")
 # Torch's kernels raise these for arguments that do not fit.
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError, OverflowError)
 
@@ -37,15 +42,27 @@ class Loader:
     """The tensors of one record, each read once."""
 
     def __init__(self) -> None:
-        self._loaded: dict[int, Tensor] = {}
+        self._loaded: dict[int, tuple[DumpedTensor, Tensor]] = {}
 
     def __call__(self, x: DumpedTensor) -> Tensor:
         if id(x) not in self._loaded:
-            try:
-                self._loaded[id(x)] = _load(x)
-            except (CubeSimError, OSError) as error:
-                raise Unanswerable(f"a tensor's file is missing or damaged: {error}") from None
-        return self._loaded[id(x)]
+            with _reading():
+                self._loaded[id(x)] = x, _load(x)
+        return self._loaded[id(x)][1]
+
+    def check_sums(self) -> None:
+        """So that a damaged file is not blamed on the device."""
+        with _reading():
+            for x, _ in self._loaded.values():
+                x.check_sums()
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (CubeSimError, OSError) as error:
+        raise Unanswerable(f"a tensor's file is missing or damaged: {error}") from None
 
 
 def _load(x: DumpedTensor) -> Tensor:
@@ -55,6 +72,13 @@ def _load(x: DumpedTensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise invalid(f"torch has no dtype for {x.file_name}")
     return tensor
+
+
+class _GraphOnly(Dispatcher):
+    """Leaves the results of the chip's operators unwritten, where only autograd's graph is wanted."""
+
+    def prepare(self, lowering: Lowering) -> list[Call]:
+        return [call._replace(run=partial(allocate, call.plan.shape, call.plan.format)) for call in lowering.prepare()]
 
 
 class Run:
@@ -90,7 +114,7 @@ class Run:
             if not is_gradient:
                 return outputs
             # The device's gradient was made from the device's output.
-            for x, recorded in zip(outputs, forward.outputs, strict=False):
+            for x, recorded in zip(outputs, () if _LINEAR.fullmatch(forward.api) else forward.outputs, strict=False):
                 if (
                     x is not None
                     and recorded
@@ -132,7 +156,12 @@ class Run:
         args, kwargs = map_leaves(argument, [forward.args, forward.kwargs])
         if _SIZED.fullmatch(forward.api):
             _check_size(forward, args, kwargs)
-        result = self._computed(partial(self._call, forward, args, kwargs), kept=not is_gradient)
+        call = partial(self._call, forward, args, kwargs)
+        if is_gradient and self._settings and _LINEAR.fullmatch(forward.api):
+            with simulating(_GraphOnly(Trace(self._settings, measures=False))):
+                result = call()
+        else:
+            result = self._computed(call, kept=not is_gradient)
         self.call = args, kwargs, result
         return operands, _flat(result)
 
@@ -145,7 +174,7 @@ class Run:
         )
 
     def _gradients(self, term: Term, operands: dict[int, Tensor], outputs: Results) -> Results:
-        given = [x and self._widened(self._load(x)) for x in term.output_gradients or ()]
+        given = [self._widened(self._load(x)) if x else None for x in term.output_gradients or ()]
         if term.inputs is None:
             if outputs[0] is None or (node := outputs[0].grad_fn) is None:
                 raise Unanswerable("it returns its input, so that the gradient recorded for it is an earlier call's")

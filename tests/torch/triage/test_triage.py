@@ -203,7 +203,11 @@ def test_a_crashed_run_is_judged_as_far_as_it_goes(tmp_path):
     dump.file("Torch.rsqrt.0.forward.output.0").write_bytes(b"PK\x03\x04")
     dump.spoil("Functional.silu.0.forward.output.0", one_wrong)
     del dump.data["Tensor.mean.0.forward"]["output"]
+    file = dump.file("Tensor.__mul__.0.forward.output.0")
+    values = torch.load(file).numpy().tobytes()
+    file.write_bytes(file.read_bytes().replace(values, bytes(len(values))))
     found = failures(dump)
+    assert "checksum" in found["Tensor.__mul__.0.forward"][1]
     assert "not there" in found["Tensor.pow.0.forward"][1] and "damaged" in found["Torch.rsqrt.0.forward"][1]
     assert "lacks its output" in found["Tensor.mean.0.forward"][1] and "before it listed" in found["dump.json"][1]
 

@@ -4,7 +4,7 @@
 closures: nothing is computed until a few rows and columns are asked for.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -47,6 +47,7 @@ class Product:
     addend: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None  # by rows and columns; it may broadcast
     label: Label = Label()
     k_axes: tuple[tuple[str, int], ...] = ()  # if K is two axes, their names and extents, the outer first
+    result: int = 0  # which of the operator's several results it lies in
 
     def inside(self, index: Any, label: Label) -> Self:
         """The same product, of a call whose output is `output[index]` of a larger one."""
@@ -147,6 +148,10 @@ def matrix_products(
             partial(added, index) if addend is not None and beta else None,
             Label("batch", f"batch {', '.join(map(str, index))}" if index else ""),
         )
+
+
+def of_result(products: Callable[[], Iterable[Product | Head]], position: int) -> Iterator[Product | Head]:
+    return (each for each in products() if position == (each.result if isinstance(each, Product) else 0))
 
 
 def dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:

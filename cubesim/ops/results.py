@@ -1,6 +1,7 @@
 """An operator's result as arrays by name, whether it is one array, a tuple of them or an `MXArray`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from cubesim.formats.catalog import Format
 from cubesim.formats.convert import cast, widen
 from cubesim.formats.mx import MXArray
 from cubesim.ops.plan import Call
+from cubesim.ops.products import of_result
 
 SINGLE = "output"
 MX_FIELDS = ("elements", "scales")
@@ -50,7 +52,9 @@ class Part(NamedTuple):
 
         plan = replace(whole.plan, shape=self.shape, format=self.format, output_steps=())
         roles = replace(whole.roles, outputs=(), axes=whole.roles.axes if self.shape == whole.plan.shape else ())
-        products = whole.products if self.position == 0 and self.field is None else None
+        products = None
+        if whole.products and self.position is not None and self.field is None:
+            products = partial(of_result, whole.products, self.position)
         return whole._replace(
             plan=plan,
             run=lambda: self.of(whole.run()),

@@ -16,6 +16,7 @@ from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
 from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, TorchFused, Unfused, Unlucky
 from cubesim.ops.attention.geometry import Sequences, by_head, shifted
+from cubesim.ops.attention.heads import gradient_products
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands, check_operands
 from cubesim.ops.plan import Call, Operator, Plan
@@ -107,6 +108,7 @@ def attention_backward(
         roles=Roles(outputs=AttentionGradients._fields, axes=traits.axes(geometry.layout, "position"), approximate=2),
         routes=routes,
         mistakes=partial(traits.backward_mistakes, operands, attention_backward),
+        products=partial(gradient_products, operands, grad_output),
     )
 
 

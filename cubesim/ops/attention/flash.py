@@ -113,7 +113,7 @@ def attention(
         roles=roles,
         routes=partial(traits.routes, operands, reference),
         mistakes=partial(traits.mistakes, operands, reference, attention),
-        products=None if statistics else partial(each_head, operands),
+        products=partial(each_head, operands),
     )
 
 

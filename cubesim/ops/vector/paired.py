@@ -28,7 +28,7 @@ from cubesim.ops.vector.call import (
     rounded_to,
     working_format,
 )
-from cubesim.ops.vector.rowwise import float32_plan
+from cubesim.ops.vector.rowwise import float32_plan, padded_lengths
 
 _SWIGLU_ROLES = Roles(approximate=2)
 _ROTARY_ROLES = Roles(scales=("cos", "sin"), summands=("x",))
@@ -61,6 +61,10 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
     def mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
         run = partial(gated, silu_in_float64, b, a)
         yield Mistake("swapped_operands", "The halves were swapped: the second went through SiLU", run=run)
+        for start in padded_lengths(half)[:4]:
+            late = np.roll(x.reshape(-1), half - start).reshape(x.shape)[..., half:] if axis == x.ndim - 1 else b
+            explanation = f"The second half was read from {start} on, not from {half}"
+            yield Mistake("wrong_offset", explanation, run=partial(gated, silu_in_float64, a, late))
         even, odd = (x[(*before, slice(start, None, 2))] for start in (0, 1))
         run = partial(gated, silu_in_float64, even, odd)
         yield Mistake("wrong_formula", "The halves were taken to be interleaved", run=run)

@@ -156,7 +156,7 @@ def _with_products(mismatch: Mismatch) -> Mismatch:
     if call.tape is not None:
         for step in steps(call.tape):
             call = step.first.call
-    if call.products is None or call.plan.shape not in (mismatch.expected.shape, ()):
+    if call.products is None or call.roles.outputs or call.plan.shape not in (mismatch.expected.shape, ()):
         return mismatch
     forms = enumerate(islice(call.products(), _MOST_PRODUCTS))
     matrices = tuple(Matrix.of(form, number, mismatch.wrong) for number, form in forms)

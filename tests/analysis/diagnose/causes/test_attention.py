@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cubesim import attention
+from cubesim import attention, attention_backward, diagnose
 from cubesim.formats.convert import widen
 from tests.analysis.diagnose.causes.planting import assert_named, named, normal, replaced
 
@@ -60,6 +60,16 @@ def test_the_rest_of_the_last_page_is_not_masked():
     pages, table = [x[0].swapaxes(0, 1)[:256].reshape(4, 64, 2, 64) for x in (K, V)], [[2, 0, 3]]
     device = attention(Q, *pages, block_table=table, kv_lengths=[192])
     assert_named("unmasked_tail", "not masked", device, attention, Q, *pages, block_table=table, kv_lengths=[150])
+
+
+def test_faults_in_the_gradients():
+    dy = normal("fp16", *Q.shape, seed=2)
+    right, short = (attention_backward(each, Q, K, V) for each in (dy, replaced(dy, np.s_[:, :, 32:], 0)))
+    for name in ("dk", "dv"):
+        diagnosis = diagnose(right._replace(**{name: getattr(short, name)}), attention_backward, dy, Q, K, V)
+        assert (diagnosis.cause, "queries 32:40 of 40" in diagnosis.explanation) == ("dropped_k_range", True)
+    stale = right._replace(dq=replaced(right.dq, np.s_[:, 1], right.dq + right.dq[:, :1]))
+    assert diagnose(stale, attention_backward, dy, Q, K, V).cause == "uncleared_accumulator"
 
 
 def test_a_window_that_is_one_too_wide():

@@ -24,7 +24,13 @@ _GROSS = 8  # slacks
 def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
     """Only the windows of a convolution that reach into its padding are wrong."""
     mismatch, matrix = patch.mismatch, patch.matrix
-    if patch.product is None or not patch.product.k_axes or mismatch.invocation is None or not _only_added(patch):
+    if (
+        not mismatch.roles.layouts
+        or patch.product is None
+        or not patch.product.k_axes
+        or mismatch.invocation is None
+        or not _only_added(patch)
+    ):
         return
     name = mismatch.operand_name(0)
     ones = np.broadcast_to(
@@ -64,8 +70,9 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
         return
     k, rank, added = product.k, error_rank(patch), "The right values are there, with"
     # A convolution pads its channels, for every tap.
-    length, times = (product.k_axes[0][1], product.k_axes[1][1]) if product.k_axes else (k, 1)
-    paddings = sorted({-length % size * times for size in _K_STEPS[: 3 if product.k_axes else None]} - {0})
+    by_channels = bool(product.k_axes) and "filter" in patch.mismatch.roles.layouts
+    length, times = (product.k_axes[0][1], product.k_axes[1][1]) if by_channels else (k, 1)
+    paddings = sorted({-length % size * times for size in _K_STEPS[: 3 if by_channels else None]} - {0})
     if padding := next((each for each in paddings if 0 < rank <= each < 2 * rank + 8), None):
         explanation = (
             f"{added} {rank} more products that no input gives, as when K = {k} is padded by {padding} with old data"

@@ -73,8 +73,12 @@ def npu_fusion_attention(
 
     def write(results: tuple[Tensor, ...]) -> tuple[Any, ...]:
         output, *rows = results
+        if options["layout"] == "TND":
+            scores = head_num * int(options["q_lengths"] @ options["kv_lengths"])
+        else:
+            scores = rows[0].numel() * key.shape[options["layout"].index("S")]
         statistics = (vendor.stored_statistic(each, lengths).contiguous() for each in rows)
-        return output.contiguous(), *statistics, output.new_empty(0), seed, offset, 0  # dropout's mask is empty
+        return output.contiguous(), *statistics, output.new_empty(0), seed, offset, scores
 
     def read(results: Any) -> tuple[Any, ...]:
         output, *rows = (results, None, None) if isinstance(results, Tensor) else results[:3]

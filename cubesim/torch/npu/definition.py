@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 
 from cubesim.errors import invalid
 from cubesim.formats.arrays import to_tensor
@@ -20,6 +21,8 @@ from cubesim.torch.tensors import map_leaves, tensors_in
 # Takes the gradient of the first result, the results, and the arguments by name. Returns gradients by name.
 Derivative = Callable[[Tensor, Any, dict[str, Any]], Mapping[str, Tensor | None]]
 
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
 NPU_OPERATORS: dict[str, "NpuOperator"] = {}
 
 _TYPES = {
@@ -31,6 +34,14 @@ _TYPES = {
 _TYPES |= {annotation | None: f"{name}?" for annotation, name in _TYPES.items()}
 
 library = torch.library.Library("npu", "FRAGMENT")
+
+
+def uncompiled(kernel: Kernel) -> Kernel:
+    """Where `torch.compile` runs part of a model eagerly, it would trace the Python of any kernel that it comes to."""
+    function: Any = kernel.func if isinstance(kernel, partial) else kernel
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 class Stored(NamedTuple):
@@ -113,6 +124,7 @@ class NpuOperator(Operator[...]):
             op = getattr(getattr(torch.ops.npu, self.__name__), overload or "default")
             library.impl(op, partial(self._above_autograd, op), "Autograd")
 
+    @uncompiled
     def _above_autograd(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in((*args, *kwargs.values()))
         if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors):

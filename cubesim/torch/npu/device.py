@@ -43,10 +43,11 @@ def install(chip: ChipLike = "910b") -> Device:
     _libraries.extend(register_autocast(DispatchKey.AutocastPrivateUse1, "npu"))
     Dispatcher.detour = partial(detour, device)
     torch.backends.mha.set_fastpath_enabled(False)  # it would hide a Transformer layer's products
-    vars(torch.accelerator).update(runtime.memory_members())
+    vars(torch.accelerator).update(runtime.memory_members(), get_memory_info=runtime.memory_info)
     repairs.repair_storages()
     repairs.repair_pinned_memory()
     repairs.repair_generators()
+    repairs.repair_compile()
     repairs.repair_printing()
     _installed.append(device)
     return device

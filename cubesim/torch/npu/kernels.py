@@ -13,6 +13,7 @@ from torch.library import Library
 
 from cubesim.errors import CubeSimError
 from cubesim.torch.dispatch import Arguments, Dispatcher, Keywords
+from cubesim.torch.npu.definition import uncompiled
 from cubesim.torch.npu.memory import (
     CPU,
     CPU_KEYS,
@@ -67,6 +68,7 @@ class Kernel:
         self._mixes_devices = self._name in _TAKE_CPU_INDICES | _COPIES
         self._draws = torch.Tag.nondeterministic_seeded in op.tags
 
+    @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return on_the_host(self.run, self._device.thread.dispatcher, args, kwargs)
 
@@ -118,6 +120,7 @@ class _Light(Kernel):
         super().__init__(device, op)
         self._native, self._is_arithmetic = op._op, op in _ARITHMETIC
 
+    @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         aliases = _small_aliases(args)
         if aliases is None or (self._is_arithmetic and not is_exact(self._name, args, kwargs)):

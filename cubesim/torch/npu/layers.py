@@ -10,6 +10,7 @@ from torch.library import Library
 
 from cubesim.torch.attention import MAX_HEAD_SIZE, scaled_dot_product_attention
 from cubesim.torch.functions import is_one_product
+from cubesim.torch.npu.definition import uncompiled
 from cubesim.torch.npu.kernels import AUTOGRAD_KEY, KEY, on_the_host
 from cubesim.torch.npu.memory import plain_to_device, to_host
 from cubesim.torch.npu.state import Device
@@ -17,6 +18,7 @@ from cubesim.torch.npu.state import Device
 _CONVOLUTIONS = """
     _conv_depthwise2d conv_depthwise3d _slow_conv2d_forward slow_conv3d_forward slow_conv_transpose2d
     slow_conv_transpose3d slow_conv_dilated2d slow_conv_dilated3d _nnpack_spatial_convolution
+    _conv_depthwise2d.out slow_conv_transpose2d.out slow_conv_transpose3d.out
 """
 
 
@@ -38,7 +40,7 @@ def register_layers(device: Device) -> Library:
 
     library = Library("aten", "IMPL")
     kernels = {
-        **{name: partial(_as_convolution, name) for name in _CONVOLUTIONS.split()},
+        **{name: partial(_as_convolution, name.partition(".")[0]) for name in _CONVOLUTIONS.split()},
         "linear": linear,
         "scaled_dot_product_attention": attention,
         "_thnn_fused_lstm_cell": _lstm_cell,
@@ -47,7 +49,7 @@ def register_layers(device: Device) -> Library:
     }
     for name, kernel in kernels.items():
         for key in (KEY, AUTOGRAD_KEY):
-            library.impl(name, kernel, key, allow_override=True)
+            library.impl(name, uncompiled(kernel), key, allow_override=True)
     return library
 
 
@@ -56,16 +58,17 @@ def _is_unwatched(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and x.is_npu and not is_recorded and torch._C._has_storage(x)
 
 
-def _as_convolution(name: str, *args: Any) -> Tensor:
+def _as_convolution(name: str, *args: Any, out: Tensor | None = None) -> Tensor:
     """torch_npu sends the CPU's and CUDA's own convolutions to aclnnConvolution."""
     parameters = getattr(torch.ops.aten, name).default._schema.arguments
     given = {each.name: args[at] if at < len(args) else each.default_value for at, each in enumerate(parameters)}
     (x, weight), groups = args[:2], args[0].shape[1] if "depthwise" in name else 1
     geometry = given["stride"], given["padding"], given.get("dilation", [1])
     rest = "transpose" in name, given.get("output_padding", [0]), groups
-    if x.ndim < weight.ndim:
-        return torch.convolution(x[None], weight, given["bias"], *geometry, *rest)[0]
-    return torch.convolution(x, weight, given["bias"], *geometry, *rest)
+    is_batch = x.ndim == weight.ndim
+    y = torch.convolution(x if is_batch else x[None], weight, given["bias"], *geometry, *rest)
+    y = y if is_batch else y[0]
+    return y if out is None else out.resize_(y.shape).copy_(y)
 
 
 def _can_share_data(x: Tensor, y: Tensor) -> bool:

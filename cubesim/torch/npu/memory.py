@@ -36,8 +36,8 @@ def device_storage(host: UntypedStorage) -> UntypedStorage:
 
 def new_alias(x: Tensor) -> Tensor:
     """A CPU tensor on the same memory, which an operator may reshape."""
-    alias = _empty(0, dtype=x.dtype, device=CPU)
-    alias.set_(host_of(x.untyped_storage()), x.storage_offset(), x.shape, x.stride())
+    whole = _empty(0, dtype=x.dtype, device=CPU).set_(host_of(x.untyped_storage()))
+    alias = whole.as_strided(x.shape, x.stride(), x.storage_offset())  # which refuses a storage that has been freed
     torch._C._set_neg(alias, x.is_neg())
     torch._C._set_conj(alias, x.is_conj())
     return alias

@@ -87,6 +87,19 @@ def repair_generators() -> None:
     torch.Generator = Generator  # type: ignore[misc]
 
 
+def repair_compile() -> None:
+    """Inductor's own error for a device that it does not know is a bare KeyError."""
+    backend: Any = torch._TorchCompileInductorWrapper
+    original = backend.__call__
+
+    def compile_graph(self: Any, graph: Any, inputs: list[Any], **options: Any) -> Any:
+        if any(isinstance(x, Tensor) and _is_npu(x.device) for x in inputs):
+            raise NotImplementedError("cubesim does not model Inductor's npu kernels; use backend='aot_eager'")
+        return original(self, graph, inputs, **options)
+
+    backend.__call__ = compile_graph
+
+
 def repair_printing() -> None:
     """Torch would format the values on the device, in float64."""
     original = torch._tensor_str._tensor_str

@@ -72,8 +72,10 @@ def _on_the_device(device: Any = None) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def _host_memory(device: Any = None) -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def memory_info(device: Any = None) -> tuple[int, int]:
+    """Free and total bytes, both the host's total."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return total, total
 
 
 def _autocast(enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> torch.autocast:
@@ -94,14 +96,10 @@ def memory_members() -> dict[str, Any]:
     counters = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
     return {
         **dict.fromkeys(counters, lambda device=None: 0),
-        **dict.fromkeys(("synchronize", "reset_peak_memory_stats", "reset_accumulated_memory_stats"), check_device),
+        **dict.fromkeys(("synchronize", "reset_peak_memory_stats", "reset_accumulated_memory_stats"), check_index),
         "empty_cache": lambda: None,
         "memory_stats": lambda device=None: {},
     }
-
-
-def check_device(device: Any = None) -> None:
-    check_index(device)
 
 
 def members(device: Device, options: Options) -> dict[str, Any]:
@@ -127,7 +125,7 @@ def members(device: Device, options: Options) -> dict[str, Any]:
             "vector_core_num": 2 * chip.cores,
             "multi_processor_count": 2 * chip.cores,
         }
-        return SimpleNamespace(name=name, total_memory=_host_memory(), **cores)
+        return SimpleNamespace(name=name, total_memory=memory_info()[1], **cores)
 
     return {
         **dict.fromkeys(("is_available", "is_initialized"), lambda: True),
@@ -135,11 +133,11 @@ def members(device: Device, options: Options) -> dict[str, Any]:
         **dict.fromkeys(("init", "_lazy_init"), lambda: None),
         "device_count": lambda: 1,
         "current_device": lambda: 0,
-        "set_device": check_device,
+        "set_device": check_index,
         "device": _on_the_device,
         "get_device_name": lambda device_name=None: name,
         "get_device_properties": properties,
-        "mem_get_info": lambda device=None: (_host_memory(), _host_memory()),
+        "mem_get_info": memory_info,
         **memory_members(),
         "Stream": Stream,
         "Event": Event,

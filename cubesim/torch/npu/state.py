@@ -86,7 +86,7 @@ class Device:
                 torch.set_rng_state(state)
 
 
-def check_index(device: Any) -> None:
+def check_index(device: Any = None) -> None:
     """Refuse any device but the first, given as torch's functions take it."""
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     if index is not None and index > 0:

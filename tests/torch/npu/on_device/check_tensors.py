@@ -55,6 +55,12 @@ def test_recurrent_layers(kind):
     torch.testing.assert_close([p.grad.cpu() for p in on_npu.parameters()], [p.grad for p in model.parameters()])
 
 
+def test_the_cpus_own_convolutions_go_to_the_chip():
+    x, w, out = halves(1, 4, 5, 5), halves(4, 2, 3, 3), torch.empty(0).half().npu()
+    torch._C._nn.slow_conv_transpose2d(x.npu(), w.npu(), 3, stride=2, out=out)
+    assert torch.equal(out.cpu(), cubesim.conv_transpose2d(x, w, stride=2))
+
+
 def test_switches_change_the_arithmetic(monkeypatch):
     a, x = torch.randn(8, 8), torch.linspace(-3, 3, 99)
     monkeypatch.setattr(torch.npu.matmul, "allow_hf32", True)
@@ -101,6 +107,10 @@ def test_storages():
     assert storage.new().device == storage.clone().device == torch.UntypedStorage(3, device="npu").device == x.device
     assert storage[1:3].tolist() == [1, 2]
     assert storage.resize_(64).nbytes() == 64 and x.tolist() == [0, 1, 2, 3]
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        freed + 1
     file = io.BytesIO()
     torch.save(x, file)
     file.seek(0)

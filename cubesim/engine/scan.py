@@ -52,8 +52,7 @@ class Totals(dict[str, Any]):
         if len(lanes) > 1:
             with np.errstate(all="ignore"):
                 sums, maxima = lanes.sum(0).tolist(), lanes.max(0).tolist()
-        for (name, is_count), (a, b, c, d, e, f, g, h), most in zip(pass_.counts.items(), sums, maxima, strict=True):
-            total = ((a + b) + (c + d)) + ((e + f) + (g + h))
+        for (name, is_count), total, most in zip(pass_.counts.items(), _across_lanes(sums), maxima, strict=True):
             self[name] = int(total) if is_count else max(most) if name.startswith("max") else total
 
     def worst(self, count: int) -> list[tuple[int, ...]]:
@@ -93,6 +92,22 @@ def scan(
 def scores(formula: Formula, arrays: Sequence[np.ndarray], *settings: Hashable, **parameters: float) -> np.ndarray:
     """The formula's "max_score" for every element, with NaN as 0."""
     return _Pass(formula, arrays, settings, None, parameters).scores(())
+
+
+def summing(formula: Formula, formats: Sequence[Format], *settings: Hashable) -> Callable[..., dict[str, float]]:
+    """For many small scans: the sums and counts as a function of the size and the addresses of contiguous arrays."""
+    reducer, counts = _compile(formula, settings, tuple(formats), False, ())
+
+    def run(size: int, *addresses: int) -> dict[str, float]:
+        lanes = np.zeros((len(counts), _LANES))
+        _reduce.run(reducer, size, None, lanes, None, *addresses)
+        return dict(zip(counts, _across_lanes(lanes.tolist()), strict=True))
+
+    return run
+
+
+def _across_lanes(terms: list[list[float]]) -> list[float]:
+    return [((a + b) + (c + d)) + ((e + f) + (g + h)) for a, b, c, d, e, f, g, h in terms]
 
 
 class _Pass:

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from cubesim.cli import main
+from tests.torch.triage.dumps import Recorder
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -28,6 +30,10 @@ def examples(page):
 def run_examples(page):
     """In the working directory. A block whose first line is `# NAME.py` is only saved under that name."""
     namespace = {"__name__": "example"}
+    if "cubesim triage dump/" in read(page):
+        recorder = Recorder(Path("dump"))
+        recorder.call("Functional.linear", torch.randn(4, 32).half(), torch.randn(8, 32).half())
+        recorder.write()
     for index, (language, text) in enumerate(examples(page)):
         if language == "console":
             for command in re.findall(r"^\$ cubesim (.*)", text.replace("\\\n", " "), re.MULTILINE):

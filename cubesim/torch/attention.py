@@ -4,6 +4,7 @@ FlashAttentionScore is a torch operator of its own here, so that the table, auto
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,8 +37,9 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     max_head_size: int = MAX_HEAD_SIZE,
+    run: Callable[[Any, tuple[Any, ...]], Tensor] = lambda op, args: op(*args),
 ) -> Tensor:
-    """Runs above autograd and below autocast, on tensors of any device."""
+    """Runs above autograd and below autocast, on tensors of any device. Without autograd, `run` calls the operator."""
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(f"query, key and value must have one dtype, got {query.dtype}, {key.dtype}, {value.dtype}")
     if attn_mask is not None and attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
@@ -57,7 +59,7 @@ def scaled_dot_product_attention(
         return weights.to(value.dtype) @ _for_each_head(value, query)
     if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
         return _FusedAttention.apply(query, key, value, hidden, is_causal, factor)
-    return _own.attention.default(query, key, value, hidden, is_causal, factor)
+    return run(_own.attention.default, (query, key, value, hidden, is_causal, factor))
 
 
 def takes_fused_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, max_head_size: int) -> bool:

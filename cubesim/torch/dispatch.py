@@ -1,6 +1,7 @@
 """Below autograd, where every forward and backward operator passes: send what the table has to the chip."""
 
 from collections.abc import Callable
+from operator import add, is_, mul, sub
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,19 +12,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import to_tensor
 from cubesim.ops.compose import Composition
+from cubesim.ops.matmul.dense import MAX_RANK
 from cubesim.ops.plan import Call, Operator, intercepting
+from cubesim.torch.distances import Unrounded
 from cubesim.torch.gradients import STAND_INS
 from cubesim.torch.quantised import WeightCache, quantised_linear
 from cubesim.torch.report import ComputedBy
 from cubesim.torch.routes import LINEAR, Kind, Route, is_exact, left_to_torch, name_of, obstacle, route_of
+from cubesim.torch.shadows import is_followed
 from cubesim.torch.table import Lowering, OperatorCall
-from cubesim.torch.tensors import HALVES, is_dense, tensors_in, written_tensors
+from cubesim.torch.tensors import FLOATS, HALVES, is_dense, tensors_in, written_tensors
 from cubesim.torch.trace import Trace
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _LINEAR = torch.ops.aten.linear.default
+_ARITHMETIC = {"add": add, "sub": sub, "mul": mul}
+_FEW_ROWS = 32  # a product with so few spends its time on reading the weights
 
 
 class Simulated(NamedTuple):
@@ -113,7 +119,9 @@ class Dispatcher(TorchDispatchMode):
                     x.nan_to_num_()
             return result
 
-        local = shadows.unrounded(func, args, kwargs) if shadows and not reason else None
+        local = None
+        if shadows and not reason:
+            local = _unrounded(route, args, kwargs) or shadows.unrounded(func, args, kwargs)
         result = compute() if shadows is None else shadows.follow(func, args, kwargs, compute)
         if reason:
             trace.add_skipped(name_of(func), reason)
@@ -170,9 +178,14 @@ class Dispatcher(TorchDispatchMode):
         assert shadows is not None and entry is not None
         if entry.on_cube and route.name != "lerp":
             # cubesim's references read 16-bit weights as they are, where torch would need a float64 copy.
-            local = accumulated = _references(lowering)
-            if shadow_args := shadows.substitute(args):
-                accumulated = _references(entry.lower(self.trace.settings, *shadow_args, **kwargs))
+            settings, wide = self.trace.settings, shadows.substitute(args)
+            if wide is None:
+                local = accumulated = _references(lowering)
+            elif route is LINEAR and all(map(is_, args[1:], wide[1:])) and _has_few_rows(args[0]):
+                (both,) = _references(entry.lower(settings, torch.stack((args[0], wide[0])), *args[1:]))
+                local, accumulated = [both[0]], [both[1].clone()]
+            else:
+                local, accumulated = _references(lowering), _references(entry.lower(settings, *wide, **kwargs))
             for x, value in zip(tensors_in([result]), accumulated, strict=True):
                 shadows.attach(x, value)
             return local
@@ -199,6 +212,28 @@ def as_tensors(result: Any) -> Any:
 def _references(lowering: Lowering) -> list[Tensor]:
     calls: list[Call] = lowering.prepare()
     return tensors_in([lowering.finish(*(as_tensors(call.reference()) for call in calls))])
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    return x.ndim < MAX_RANK and x.shape[:-1].numel() <= _FEW_ROWS
+
+
+def _unrounded(route: Route, args: Arguments, kwargs: Keywords) -> list[Any] | None:
+    """The local reference of a cast, add or multiply of float tensors, which needs no float64 copies."""
+    if route.mutates:
+        return None
+    if route.name == "_to_copy":
+        found = Unrounded(args)
+    elif route.name == "pow" and is_exact("pow", args, kwargs):
+        found = Unrounded((args[0], args[0]), mul)
+    elif route.name in _ARITHMETIC and len(args) == 2 and not kwargs:
+        found = Unrounded(args, _ARITHMETIC[route.name])
+    else:
+        return None
+    for x in found.operands:
+        if not isinstance(x, Tensor) or x.dtype not in FLOATS or not is_followed(x):
+            return None
+    return [found]
 
 
 def _outputs(func: Any, args: Arguments, kwargs: Keywords, result: Any) -> list[Tensor]:

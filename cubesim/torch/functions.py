@@ -10,9 +10,13 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C import _len_torch_dispatch_stack, _pop_torch_dispatch_stack, _push_on_torch_dispatch_stack
+from torch._C import (
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+    _pop_torch_dispatch_stack,
+    _push_on_torch_dispatch_stack,
+)
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.autograd import forward_ad
 from torch.nn import Parameter, functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
@@ -20,7 +24,8 @@ from cubesim.torch.attention import scaled_dot_product_attention
 from cubesim.torch.autocast import cast_floats, following_the_npu
 from cubesim.torch.dispatch import Dispatcher
 from cubesim.torch.routes import is_exact
-from cubesim.torch.tensors import FLOATS, is_dense
+from cubesim.torch.shortcuts import AS_OPERATOR, are_plain, is_one_product, is_view
+from cubesim.torch.tensors import is_dense
 
 # Python functions that run layers: a backward pass does so when it recomputes a checkpoint.
 _RUN_LAYERS = {functional.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -32,18 +37,17 @@ _MATMULS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__,
 _ADDMMS = {torch.addmm, Tensor.addmm, _aten.addmm.default}
 _LAYERS = _RUN_LAYERS | _LINEARS | _ATTENTIONS | _MATMULS | _ADDMMS | {torch.lstm}
 
-# Most calls of a decoding step are these, which the dispatcher would only hand back to torch.
-_VIEWS = {getattr(Tensor, name) for name in ("view", "transpose", "permute", "unsqueeze", "squeeze", "expand", "split")}
+# Without a float64 run or saturation, the dispatcher would only hand these back to torch.
 _COPIES = {getattr(Tensor, name) for name in ("reshape", "contiguous", "__getitem__", "to", "float", "type_as", "neg")}
 _ARITHMETIC = {getattr(Tensor, name): name for name in ("add", "sub", "mul", "pow")}
-_PLAIN = (Tensor, Parameter)
+_EXACT = {*_COPIES, torch.cat, *_ARITHMETIC}
 
 
 class Layers(TorchFunctionMode):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self._dispatcher, self._trace = dispatcher, dispatcher.trace
-        self._shortcuts = _VIEWS if dispatcher.needs_exact_operators() else {*_VIEWS, *_COPIES, torch.cat, *_ARITHMETIC}
+        self._exact = set() if dispatcher.needs_exact_operators() else _EXACT
         self._quantises = self._trace.settings.quantisation is not None
         self._weights: WeakSet[UntypedStorage] = WeakSet()
 
@@ -55,19 +59,18 @@ class Layers(TorchFunctionMode):
             self._weights.add(args[0].untyped_storage())  # to know its views: under inference_mode they have no base
         if torch.is_autocast_enabled("cpu"):
             return _call(func, args, kwargs)
-        if func not in self._shortcuts or "out" in kwargs or not _can_skip_dispatcher():
+        if "out" in kwargs or not _can_skip_dispatcher():
             return func(*args, **kwargs)
-        name = _ARITHMETIC.get(func)
-        if name and (kwargs or len(args) != 2 or not is_exact(name, args, kwargs)):
-            return func(*args, **kwargs)
-        mode = _pop_torch_dispatch_stack(None)
-        try:
-            result = func(*args, **kwargs)
-            if name and result.is_floating_point():
-                self._trace.exact += 1
-            return result
-        finally:
-            _push_on_torch_dispatch_stack(mode)
+        if func in self._exact:
+            name = _ARITHMETIC.get(func)
+            if name is None or (not kwargs and len(args) == 2 and is_exact(name, args, kwargs)):
+                result = _unseen(func, args, kwargs)
+                if name and result.is_floating_point():
+                    self._trace.exact += 1
+                return result
+        if func in AS_OPERATOR and not _len_torch_function_stack() and (call := AS_OPERATOR[func](*args, **kwargs)):
+            return _unseen(self._dispatcher.run, call, {})
+        return _unseen(func, args, kwargs) if is_view(func, args) else func(*args, **kwargs)
 
     def _layer(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _LINEARS or func in _ATTENTIONS:
@@ -91,10 +94,15 @@ class Layers(TorchFunctionMode):
         if not all(map(is_dense, args[:3])):
             return _call(func, args, kwargs)
         if not torch.is_autocast_enabled("cpu"):
-            return self._as("attention", scaled_dot_product_attention, *args, **kwargs)
+            return self._as("attention", scaled_dot_product_attention, *args, **kwargs, run=self._run)
         args, kwargs = cast_floats(torch.get_autocast_dtype("cpu"), "cpu", (args, kwargs))
         with torch.autocast("cpu", enabled=False):
             return self._attention(func, args, kwargs)
+
+    def _run(self, op: Any, args: Any) -> Any:
+        if _can_skip_dispatcher() and not _len_torch_function_stack() and are_plain(args[:3]):
+            return _unseen(self._dispatcher.run, (op, args, {}), {})
+        return op(*args)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not input.ndim or weight.ndim != 2:
@@ -106,11 +114,7 @@ class Layers(TorchFunctionMode):
                 return self._linear(input, self._cast_weight(weight, dtype), bias)
         role = self._trace.linear_role()
         if _can_skip_dispatcher() and is_one_product(input, weight, bias):
-            mode = _pop_torch_dispatch_stack(None)
-            try:
-                return self._as(role, self._dispatcher.run_linear, input, weight, bias)
-            finally:
-                _push_on_torch_dispatch_stack(mode)
+            return _unseen(self._as, (role, self._dispatcher.run_linear, input, weight, bias), {})
         if bias is not None and bias.shape != weight.shape[:1]:
             product = self._linear(input, weight)
             return product + bias.to(product.dtype).expand_as(product)
@@ -154,15 +158,13 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
-def is_one_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether torch would make one product of these, with nothing above the dispatcher that has to see it."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing():
-        return False
-    dtype = input.dtype
-    for x in (input, weight) if bias is None else (input, weight, bias):
-        if type(x) not in _PLAIN or x.dtype is not dtype or not is_dense(x) or not x.is_contiguous():
-            return False
-    return dtype in FLOATS and (bias is None or bias.shape == weight.shape[:1])
+def _unseen(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call whose operators do not come to the dispatcher."""
+    mode = _pop_torch_dispatch_stack(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _push_on_torch_dispatch_stack(mode)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from cubesim.torch.routes import name_of
-from cubesim.torch.tensors import is_dense, map_leaves, tensors_in, written_tensors
+from cubesim.torch.tensors import FLOATS, SEQUENCES, is_dense, map_leaves, tensors_in, written_tensors
 
 _KNOWN_NAMESPACES = ("aten", "prims", "cubesim")
 _READS_NO_VALUES = re.compile(r"^aten\.(new_.*|.*_like|_unsafe_view|set_|resize_.*)$")
@@ -40,21 +40,16 @@ class Shadows:
 
     def find(self, x: Tensor) -> Tensor | None:
         """The float64 value of `x`, as a view of its twin, if that differs from `x` itself."""
-        if not _is_followed(x) or (twin := self._twins.get(storage := x.untyped_storage())) is None:
+        if not is_followed(x) or (twin := self._twins.get(storage := x.untyped_storage())) is None:
             return None
         (value, dtype), wide = twin, _WIDE[x.dtype]
         if dtype != x.dtype.to_real() or value.untyped_storage().nbytes() != 8 * (storage.nbytes() // dtype.itemsize):
             return None
-        if value.dtype is not wide:
-            value = torch.empty(0, dtype=wide).set_(value.untyped_storage())
-        view = value.as_strided(x.shape, x.stride(), x.storage_offset())
+        view = value if value.dtype is wide else torch.empty(0, dtype=wide).set_(value.untyped_storage())
+        if (layout := _layout(x)) != _layout(view):
+            view = view.as_strided(*layout)
         view = view.conj() if x.is_conj() else view
         return view._neg_view() if x.is_neg() else view
-
-    def widen(self, x: Tensor) -> Tensor:
-        """The float64 value of `x`, never on `x`'s own memory."""
-        view = self.find(x)
-        return _wide_copy(x) if view is None else view
 
     def substitute(self, args: tuple[Any, ...]) -> list[Any] | None:
         """The arguments of a product in the float64 run, or None if they are the same."""
@@ -65,7 +60,7 @@ class Shadows:
 
     def attach(self, x: Tensor, value: Tensor) -> None:
         """Make `value` the float64 value of the new tensor `x`."""
-        if not _is_followed(x):
+        if not is_followed(x):
             return
         fits = (value.stride(), value.storage_offset(), _capacity(value)) == (x.stride(), 0, _capacity(x))
         if fits and not x.storage_offset() and not x.is_conj() and not value.is_conj() and not value.is_neg():
@@ -77,7 +72,7 @@ class Shadows:
         """What `func` gives in float64 on these very operands, or None if the float64 run has the same ones."""
         if not _may_run_twice(func) or not any(map(self._has_twin, tensors_in((*args, *kwargs.values())))):
             return None
-        wide_args, wide_kwargs = map_leaves(_wide_copy, (args, kwargs))
+        wide_args, wide_kwargs = map_leaves(_wide_copy, args), kwargs and map_leaves(_wide_copy, kwargs)
         try:
             result = func(*wide_args, **wide_kwargs)
         except RuntimeError:  # it has no float64 kernel, or the call is wrong and is about to fail
@@ -90,27 +85,33 @@ class Shadows:
         """Run one of torch's operators in both programs. Returns the simulated result, which `compute` may give."""
         if _computes_nothing(func):
             return func(*args, **kwargs)
-        if name_of(func) in _LOOKUPS and not kwargs and _is_followed(args[0]) and self.find(args[0]) is None:
+        if _makes_one_tensor(func) and any(map(is_followed, tensors_in(args))):  # so no memory is shared or written to
+            result = func(*args, **kwargs) if compute is None else compute()
+            lost = is_followed(result) and not self._repeat(func, self._widen_all(args, kwargs), {0: result})
+            if lost and any(map(self._has_twin, tensors_in(args))):
+                self.restarts[name_of(func)] = None
+            return result
+        if name_of(func) in _LOOKUPS and not kwargs and is_followed(args[0]) and self.find(args[0]) is None:
             # A few rows of an exact table are exact, and the whole table in float64 could take gigabytes.
             result = func(*args)
             self._start(result)
             return result
         written = written_tensors(func, args, kwargs)
-        inputs = [x for x in tensors_in((*args, *kwargs.values())) if _is_followed(x)]
-        repeats = bool(inputs) and _may_run_twice(func) and all(map(_is_followed, written))
+        inputs = [x for x in tensors_in((*args, *kwargs.values())) if is_followed(x)]
+        repeats = bool(inputs) and _may_run_twice(func) and all(map(is_followed, written))
         for x in written if repeats else ():
             self._start(x)
         # An `out=` tensor may be resized, so take the views first.
-        wide = self._widen_all((args, kwargs)) if written and repeats else None
+        wide = self._widen_all(args, kwargs) if written and repeats else None
 
         result = func(*args, **kwargs) if compute is None else compute()
         known = {id(x.untyped_storage()) for x in inputs}
         outputs = enumerate(tensors_in([result]))
-        fresh = {at: x for at, x in outputs if _is_followed(x) and id(x.untyped_storage()) not in known}
-        if not (fresh or written) or (repeats and self._repeat(func, wide or self._widen_all((args, kwargs)), fresh)):
+        fresh = {at: x for at, x in outputs if is_followed(x) and id(x.untyped_storage()) not in known}
+        if not (fresh or written) or (repeats and self._repeat(func, wide or self._widen_all(args, kwargs), fresh)):
             return result
         loses_error = any(self.find(x) is not None for x in inputs if all(x is not each for each in written))
-        if loses_error and (fresh or any(map(_is_followed, written))):
+        if loses_error and (fresh or any(map(is_followed, written))):
             self.restarts[name_of(func)] = None
         self._restart(written)
         return result
@@ -121,14 +122,15 @@ class Shadows:
             values = tensors_in([func(*arguments[0], **arguments[1])])
         except RuntimeError:  # it has no float64 kernel
             return False
-        if any((values[at].shape, values[at].dtype) != (x.shape, _WIDE[x.dtype]) for at, x in fresh.items()):
-            return False
+        for at, x in fresh.items():
+            if values[at].shape != x.shape or values[at].dtype is not _WIDE[x.dtype]:
+                return False
         for at, x in fresh.items():
             self.attach(x, values[at])
         return True
 
     def _has_twin(self, x: Tensor) -> bool:
-        return _is_followed(x) and x.untyped_storage() in self._twins
+        return is_followed(x) and x.untyped_storage() in self._twins
 
     def _start(self, x: Tensor) -> Tensor:
         """The view of `x`'s twin, which starts as a copy of the whole storage if there is none."""
@@ -147,19 +149,32 @@ class Shadows:
             else:
                 self._twins.pop(x.untyped_storage(), None)
 
-    def _widen_all(self, arguments: Any) -> Any:
-        return map_leaves(lambda x: self.widen(x) if isinstance(x, Tensor) else _wide_copy(x), arguments)
+    def _widen_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        return list(map(self._widen, args)), kwargs and {key: self._widen(x) for key, x in kwargs.items()}
+
+    def _widen(self, x: Any) -> Any:
+        """An argument in the float64 run, never on its own memory."""
+        if isinstance(x, Tensor):
+            view = self.find(x)
+            return _wide_copy(x) if view is None else view
+        return list(map(self._widen, x)) if isinstance(x, SEQUENCES) else _wide_copy(x)
 
 
 def _wide_copy(x: Any) -> Any:
     """A tensor or dtype in float64. Anything else stays as it is."""
     if not isinstance(x, Tensor):
         return _WIDE.get(x, x) if isinstance(x, torch.dtype) else x
-    return x.to(_WIDE[x.dtype], copy=True) if _is_followed(x) else x
+    if not is_followed(x):
+        return x
+    return x.double() if x.dtype in FLOATS else x.to(_WIDE[x.dtype], copy=True)  # the first is parsed much faster
 
 
-def _is_followed(x: Tensor) -> bool:
+def is_followed(x: Tensor) -> bool:
     return x.dtype in _WIDE and is_dense(x) and not x._is_zerotensor()
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.storage_offset()
 
 
 def _capacity(x: Tensor) -> int:
@@ -171,6 +186,13 @@ def _computes_nothing(func: Any) -> bool:
     if func.namespace not in _KNOWN_NAMESPACES:
         return False
     return func.is_view or torch.Tag.inplace_view in func.tags or bool(_READS_NO_VALUES.match(name_of(func)))
+
+
+@cache
+def _makes_one_tensor(func: Any) -> bool:
+    if func.namespace != "aten" or not _may_run_twice(func) or name_of(func) in _LOOKUPS or func._schema.is_mutable:
+        return False
+    return [str(each.type) for each in func._schema.returns] == ["Tensor"]
 
 
 @cache

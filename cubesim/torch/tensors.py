@@ -9,10 +9,11 @@ from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *HALVES)
+SEQUENCES = (list, tuple)
 
 
 def is_dense(x: Tensor) -> bool:
-    return x.is_cpu and x.layout == torch.strided and not x.is_nested
+    return x.is_cpu and x.layout is torch.strided and not x.is_nested
 
 
 def tensors_in(items: Iterable[Any]) -> list[Tensor]:
@@ -20,14 +21,14 @@ def tensors_in(items: Iterable[Any]) -> list[Tensor]:
     for item in items:
         if isinstance(item, Tensor):
             found.append(item)
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, SEQUENCES):
             found += tensors_in(item)
     return found
 
 
 def map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
     """Apply `function` inside lists, tuples and dicts. Tuples become lists."""
-    if isinstance(item, list | tuple):
+    if isinstance(item, SEQUENCES):
         return [map_leaves(function, each) for each in item]
     if isinstance(item, dict):
         return {key: map_leaves(function, each) for key, each in item.items()}

@@ -15,7 +15,7 @@ from cubesim.formats.catalog import Format
 from cubesim.hardware.evidence import Claim
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.report.metrics import Metrics, measure
-from cubesim.torch.distances import Distances, distances
+from cubesim.torch.distances import Distances, Unrounded, distances
 from cubesim.torch.modules import ModuleTracker
 from cubesim.torch.report import ComputedBy, Counts, Row, Skipped, TraceReport
 from cubesim.torch.settings import Settings
@@ -116,7 +116,7 @@ class Trace:
         operation: str,
         computed_by: ComputedBy,
         outputs: list[Tensor],
-        local: list[Tensor] | None,
+        local: Sequence[Tensor | Unrounded] | None,
         calls: Sequence[Call] = (),
         claims: tuple[Claim, ...] = (),
     ) -> None:
@@ -126,15 +126,16 @@ class Trace:
             self.exact += 1
         if shadows is None and computed_by in (ComputedBy.EXACT, ComputedBy.CAST):
             return
+        place = self.modules.locate()
         if shadows is not None:
             format = _narrowest(calls[0].plan) if len(calls) == len(outputs) == 1 else None
             # The later outputs of a forward operator are statistics, such as a mean near 0, that it saves.
-            several = operation.startswith("foreach") or self.modules.locate()[1]
+            several = operation.startswith("foreach") or place[1]
             for at, x in enumerate(outputs if several else outputs[:1]):
                 if x.is_floating_point() and (twin := shadows.find(x)) is not None:
                     found = distances(x, local[at] if local else twin, twin, format)
                     worst = worst.joined(found) if worst else found
-        self._tally(operation, computed_by, worst, calls, claims)
+        self._tally(place, operation, computed_by, worst, calls, claims)
 
     def run_own_operator(self, operator: Operator[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run and note one of cubesim's operators that the user's code calls."""
@@ -155,18 +156,19 @@ class Trace:
                 worst = distances(output, local, accumulated, _narrowest(call.plan))
             if isinstance(output, Tensor):
                 shadows.attach(output, to_tensor(accumulated))
-        self._tally(f"cubesim.{operator.__name__}", ComputedBy.CHIP, worst, [call], ())
+        self._tally(self.modules.locate(), f"cubesim.{operator.__name__}", ComputedBy.CHIP, worst, [call], ())
         return result
 
     def _tally(
         self,
+        place: tuple[str, bool],
         operation: str,
         computed_by: ComputedBy,
         worst: Distances | None,
         calls: Sequence[Call],
         claims: tuple[Claim, ...],
     ) -> None:
-        module, backward = self.modules.locate()
+        module, backward = place
         key = (module, operation, backward, computed_by)
         tally = self._tallies.get(key) or self._tallies.setdefault(key, _Tally())
         tally.calls += 1
@@ -186,5 +188,8 @@ def _first(result: Any) -> Any:
 
 def _narrowest(plan: Plan) -> Format | None:
     """The format whose range limits the result: under USE_FP16, a float32 output has been through fp16."""
-    format = min((plan.format, *(step.format for step in plan.output_steps)), key=lambda format: format.max_value)
+    format = plan.format
+    for step in plan.output_steps:
+        if step.format.max_value < format.max_value:
+            format = step.format
     return None if format.is_integer else format

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -13,19 +14,25 @@ from cubesim.formats.catalog import FLOAT64, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.jit.threads import for_each
 from cubesim.ops.attention.geometry import Geometry, Tile
-from cubesim.ops.attention.online_softmax import GATHERED_ELEMENTS
+from cubesim.ops.attention.online_softmax import GATHERED_ELEMENTS, SPAN_SCORES
 from cubesim.ops.attention.operands import Operands
 
 # From scores, which it may overwrite, and values to the output and each row's maximum and sum.
 Formula: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]]
 
 REFERENCE_SCORES = 1 << 20
-_BAND_QUERIES = 256  # that share one range of keys
+_FEWEST_ROWS = 384  # that are worth packing the keys for
+_BAND_QUERIES = 128  # that share one range of keys
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`a @ b` in float64, with no widened copy of either. `b` broadcasts to a's leading axes."""
-    return multiply(REFERENCE, a, b, None, np.empty((*a.shape[:-1], b.shape[-1])))
+    out = np.empty((*a.shape[:-1], b.shape[-1]))
+    if a.ndim == b.ndim > 2 and b.shape[-3] == 1 and out.size:  # the heads that share b are one matrix, to pack b once
+        rows = (*a.shape[:-3], a.shape[-3] * a.shape[-2])
+        multiply(REFERENCE, a.reshape(*rows, a.shape[-1]), b[..., 0, :, :], None, out.reshape(*rows, -1))
+        return out
+    return multiply(REFERENCE, a, b, None, out)
 
 
 def stored(x: np.ndarray, format: Format) -> np.ndarray:
@@ -84,11 +91,12 @@ def exact_attention(operands: Operands, formula: Formula = softmax_times_values)
     return results
 
 
+@lru_cache(maxsize=64)
 def reference_tiles(geometry: Geometry) -> list[Tile]:
     tiles: list[Tile] = []
     for sequences in geometry.sequences():
         keys, size = max(sequences.keys, 1), max(geometry.size, geometry.value_size)
         most_heads = GATHERED_ELEMENTS // (keys * size) if geometry.page_size else math.inf
-        most_rows = REFERENCE_SCORES // max(keys, size)
+        most_rows = min(REFERENCE_SCORES // max(keys, size), max(SPAN_SCORES // max(keys, size), _FEWEST_ROWS))
         tiles += geometry.tiles(sequences, _BAND_QUERIES, most_heads, most_rows)
     return tiles

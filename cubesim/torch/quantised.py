@@ -12,7 +12,7 @@ from cubesim import vector
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import in_blocks
-from cubesim.formats.catalog import Format
+from cubesim.formats.catalog import FLOAT16, Format
 from cubesim.formats.convert import cast
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
 from cubesim.hardware.chip import INTEGER_KINDS, Chip
@@ -79,7 +79,7 @@ def quantised_linear(
     if len(rows) > _FEW_ROWS or cache.get(weight, len(rows), lambda: stock.prepare()[0].plan.kind in INTEGER_KINDS):
         return stock
     # This kernel rebuilds the same 16-bit weights in every call, which with few rows is most of its time.
-    rebuilt = cache.get(weight, "rebuilt", lambda: _rebuilt(b, cast(b_scale, rows.dtype), size, chip))
+    rebuilt = cache.get(weight, "rebuilt", lambda: _rebuilt(b, b_scale, size, chip))
     return one_call(matmul, rows, rebuilt, bias, finish=finish, chip=chip, schedule="plain")
 
 
@@ -95,6 +95,8 @@ def _quantised_weight(how: Quantisation, chip: Chip, weight: np.ndarray) -> tupl
     n, k = weight.shape
     size, dtype = _group_size(how, k), "int4" if how.scheme == "w4a16" else "int8"
     codes, scales = dynamic_quant(in_blocks(weight, size) if size else weight, dtype, chip=chip)
+    if how.scheme.endswith("a16"):  # as the kernel would round them in every call
+        scales = cast(scales, FLOAT16 if weight.dtype == np.float32 else weight.dtype)
     return codes.reshape(n, -1)[:, :k].T, scales.T
 
 

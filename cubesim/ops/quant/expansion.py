@@ -22,6 +22,7 @@ from cubesim.hardware.evidence import Evidence
 from cubesim.jit.values import Value
 from cubesim.ops.matmul.product import PlannedProduct
 from cubesim.ops.precision import HALVES, Cube, narrowing
+from cubesim.ops.quant.digits import INT4_UNITS, INT8_FIRST, INT8_SECOND, LANES, expand
 from cubesim.ops.quant.operands import NOTHING, Operands, Scales, holds_words
 from cubesim.ops.quant.param import SHORT_SCALE_STEPS, short_scales
 from cubesim.ops.quant.pipeline import Pipeline, Request, reference, steps_claim, with_claims
@@ -29,13 +30,8 @@ from cubesim.ops.quant.weights import plan_weight_only
 from cubesim.ops.vector.call import float_format
 from cubesim.ops.vector.reductions import reduce_sum
 
-# The largest first digit, and what each later digit is finer by: both just short of rounding out of range.
-_INT8_FIRST, _INT8_SECOND = np.float32(127.499), np.float32(2 * 127.499**2)
-_INT4_FIRST, _INT4_STEP = np.float32(7.49), np.float32(14.98)
-_INT4_UNITS = np.cumprod([_INT4_FIRST, _INT4_STEP, _INT4_STEP])
-_LANES = 64
 _MOST_ROWS, _LONGEST_K, _MOST_COLUMNS = 64, 13696, 32000
-_EIGHT = np.array(8, np.int8)
+_EIGHT, _ZERO = np.array(8, np.int8), np.array(0, np.float32)
 
 
 def stock_kernel_expands(request: Request) -> bool:
@@ -84,34 +80,32 @@ class ExpandedActivations(Pipeline):
 
     def fill(self, operands: Operands, chunk: Chunk, out: np.ndarray) -> None:
         a, b = operands.factors(chunk)
-        size = operands.group_size or max(a.shape[-1], 1)
-        x = in_blocks(cast(a, FLOAT32), size).swapaxes(-2, -3)  # [..., groups, rows, size]
-        if not x.size:
-            x = np.zeros((*a.shape[:-2], 1, a.shape[-2], 0), np.float32)
-        weights = in_blocks(b, size, -2) if operands.group_size else b[..., None, :, :]
-        scale, offset = (self._by_group(operands, name, chunk) for name in ("b_scale", "b_offset"))
-        with np.errstate(all="ignore"):
-            largest = abs(x).max(-1, keepdims=True, initial=0)
-            digits = _int4_digits(x / largest) if self.int4 else _int8_digits(x, largest)
-            sums = _digit_sums(self.recipe, digits, weights, out.shape)
-            row_sums = _row_sums(x, self.plan.chip) if "b_offset" in operands.scales else np.zeros((), np.float32)
-        unit, addend = vector_unit(self.plan.chip), operands.addend(chunk)
-        shape = (*out.shape[:-2], x.shape[-3], *out.shape[-2:])
-        if self.int4:
-            terms = apply(_int4_sum, unit, sums, allocate(shape, FLOAT32))
-            apply(_int4_group, unit, [terms, largest, row_sums, offset, scale], terms)
-        else:
-            terms = apply(_int8_group, unit, [*sums, largest, row_sums, offset, scale], allocate(shape, FLOAT32))
+        size = operands.group_size
+        x = in_blocks(a, size) if size else a[..., None, :]  # [..., rows, groups, size]
+        weights = in_blocks(b, size, -2) if size else b[..., None, :, :]
+        chip, groups = self.plan.chip, x.shape[-2]
+        unit, addend = vector_unit(chip), operands.addend(chunk)
+        digits, largest = expand(unit, x, self.int4)
+        sums = _digit_sums(self.recipe, digits, weights, out.shape)
+        row_sums = _row_sums(x, chip).swapaxes(-2, -3) if "b_offset" in operands.scales else _ZERO
+        scale, offset = self._by_group(operands, "b_scale", chunk), self._by_group(operands, "b_offset", chunk)
+        factors = [largest.swapaxes(-2, -3), row_sums, offset, scale]
+        if groups == 1 and not self.int4:
+            addend = addend[..., None, :, :] if addend.ndim > 2 else addend
+            apply(_int8_row, unit, [*sums, *factors, addend], out[..., None, :, :], self.casts(out))
+            return
+        terms = apply(_int4_group if self.int4 else _int8_group, unit, sums + factors, allocate(sums[0].shape, FLOAT32))
         total = terms[..., 0, :, :]
         with np.errstate(all="ignore"):
-            for group in range(1, shape[-3]):
+            for group in range(1, groups):
                 total += terms[..., group, :, :]
         apply(VectorUnit.add, unit, [total, addend], out, self.casts(out))
 
     def _by_group(self, operands: Operands, name: str, chunk: Chunk) -> np.ndarray:
         if name not in operands.scales:
             return operands.scale(name, chunk)
-        return cast(operands.scales[name].select(chunk[:-2], chunk[-1]), self.working)[..., None, :]
+        values = operands.scales[name].select(chunk[:-2], chunk[-1])[..., None, :]
+        return values if values.dtype == self.working.dtype else cast(values, self.working)
 
 
 def _plan_digits(request: Request, product: PlannedProduct) -> ExpandedActivations:
@@ -132,40 +126,20 @@ def _plan_digits(request: Request, product: PlannedProduct) -> ExpandedActivatio
     return ExpandedActivations(plan, product.recipe, working, b != INT8)
 
 
-def _nearest(x: np.ndarray) -> np.ndarray:
-    """Ties away from zero. The NaN that a row of zeros gives becomes 0."""
-    return cast(x, INT8, rounding=Rounding.AWAY)
+def _digit_sums(recipe: Recipe, digits: np.ndarray, b: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
+    """Each digit's product with b, as [..., groups, rows, columns]. They are one product, so that b is read once."""
+    count, *batch, rows, groups, size = digits.shape
+    by_group = digits.transpose(*range(1, len(batch) + 1), -2, 0, -3, -1).reshape(*batch, groups, count * rows, size)
+    sums = multiply(recipe, by_group, b, None, allocate((*shape[:-2], groups, count * rows, shape[-1]), INT32))
+    return [sums[..., i * rows : (i + 1) * rows, :] for i in range(count)]
 
 
-def _int8_digits(x: np.ndarray, largest: np.ndarray) -> list[np.ndarray]:
-    # The kernel takes one row at a time, and divides only one that is shorter than two vectors.
-    z = x / largest if x.shape[-1] < 2 * _LANES else x * (1 / largest)
-    first = _nearest(z * _INT8_FIRST)
-    return [first, _nearest((z - first * (1 / _INT8_FIRST)) * _INT8_SECOND)]
-
-
-def _int4_digits(z: np.ndarray) -> list[np.ndarray]:
-    rest = z * _INT4_FIRST
-    digits = [_nearest(rest)]
-    for _ in _INT4_UNITS[1:]:
-        rest = (rest - digits[-1]) * _INT4_STEP
-        digits.append(_nearest(rest))
-    return digits
-
-
-def _digit_sums(recipe: Recipe, digits: list[np.ndarray], b: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
-    """Each digit's product with b. They are stacked as the rows of one product, so that b is read once."""
-    stacked = np.concatenate(digits, -2)
-    batch = np.broadcast_shapes(stacked.shape[:-2], b.shape[:-2])
-    sums = multiply(recipe, stacked, b, None, allocate((*batch, stacked.shape[-2], b.shape[-1]), INT32))
-    rows = shape[-2]
-    return [sums[..., i * rows : (i + 1) * rows, :] for i in range(len(digits))]
-
-
+@np.errstate(all="ignore")
 def _row_sums(x: np.ndarray, chip: Chip) -> np.ndarray:
     """Runs of 64 are added to each other, in halves if the row is long, and the 64 results as a tree."""
+    x = cast(x, FLOAT32)
     if x.shape[-1] >= 4096:
-        *runs, tail = np.split(x, range(_LANES, x.shape[-1] + 1, _LANES), -1)
+        *runs, tail = np.split(x, range(LANES, x.shape[-1] + 1, LANES), -1)
         while half := len(runs) // 2:
             runs = [runs[i] + runs[half + i] for i in range(half)] + runs[2 * half :]
         x = np.concatenate([runs[0], tail], -1)
@@ -175,17 +149,19 @@ def _row_sums(x: np.ndarray, chip: Chip) -> np.ndarray:
 def _int8_group(
     unit: VectorUnit, first: Value, second: Value, largest: Value, row_sum: Value, offset: Value, scale: Value
 ) -> Value:
-    product = first * float(1 / _INT8_FIRST) + second * float(1 / _INT8_SECOND)
+    product = first * float(1 / INT8_FIRST) + second * float(1 / INT8_SECOND)
     return (product * largest + row_sum * offset) * scale
 
 
-def _int4_sum(unit: VectorUnit, *digits: Value) -> Value:
-    first, second, third = (digit * float(1 / size) for digit, size in zip(digits, _INT4_UNITS, strict=True))
-    return first + second + third
+def _int8_row(unit: VectorUnit, *values: Value) -> Value:
+    """A row that is one group, and then its bias."""
+    return unit.add(_int8_group(unit, *values[:-1]), values[-1])
 
 
-def _int4_group(unit: VectorUnit, product: Value, largest: Value, row_sum: Value, offset: Value, scale: Value) -> Value:
-    return row_sum * (scale * offset) + product * scale * largest
+def _int4_group(unit: VectorUnit, *values: Value) -> Value:
+    *digits, largest, row_sum, offset, scale = values
+    first, second, third = (digit * float(1 / size) for digit, size in zip(digits, INT4_UNITS, strict=True))
+    return row_sum * (scale * offset) + (first + second + third) * scale * largest
 
 
 # int8 a

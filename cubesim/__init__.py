@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from cubesim import aclnn, atk, catlass, testing, torch, triton  # noqa: F401
     from cubesim.analysis.compare.comparison import Verdict, compare
     from cubesim.analysis.diagnose import Cause, Diagnosis, diagnose
-    from cubesim.analysis.predict.prediction import Report, predict
+    from cubesim.analysis.predict.prediction import predict
+    from cubesim.analysis.predict.report import Report
     from cubesim.analysis.predict.survey import survey
     from cubesim.analysis.sweep.cases import Acceptance, Apply, Case, Constant, Normal, Uniform
     from cubesim.analysis.sweep.results_file import load_sweep
@@ -50,13 +51,15 @@ if TYPE_CHECKING:
     from cubesim.files import load, save
     from cubesim.probe.fit import fit_probes
     from cubesim.probe.kit import make_probes
+    from cubesim.torch.triage import triage  # noqa: F401
 
 # These load on first use, so that a process that only computes starts quickly and needs no extra.
 _ADAPTERS = ("aclnn", "atk", "catlass", "testing", "torch", "triton")
 _LAZY = {
     "analysis.compare.comparison": ("Verdict", "compare"),
     "analysis.diagnose": ("Cause", "Diagnosis", "diagnose"),
-    "analysis.predict.prediction": ("Report", "predict"),
+    "analysis.predict.prediction": ("predict",),
+    "analysis.predict.report": ("Report",),
     "analysis.predict.survey": ("survey",),
     "analysis.sweep.cases": ("Acceptance", "Apply", "Case", "Constant", "Normal", "Uniform"),
     "analysis.sweep.results_file": ("load_sweep",),

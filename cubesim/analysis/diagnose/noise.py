@@ -158,7 +158,7 @@ def _error(formats: tuple[Format, ...], clamps: bool, working: Format, *codes: V
     allowed = relative * (abs(target) + nearby * typical + abs(sizes)) + 0.5 * ulp(
         minimum(abs(target), abs(result)), format
     )
-    allowed += ulps * ulp(maximum(abs(target), abs(simulated)) * (1 + 2.0**-working.fraction_bits), working)
+    allowed += ulps * ulp(abs(target) * (1 + 2.0**-working.fraction_bits), working)
     # Intermediate values may be flushed in float32, or underflow in the output's format.
     underflow = 0 if format.is_integer or format.bits < 16 else max(_SMALLEST_NORMAL, 2 * format.smallest)
     allowed += where(relative > 0, constant(underflow, F64, result.lanes), 0)

@@ -105,3 +105,22 @@ def test_the_other_chip_s_lerp_is_named():
     start, end = normal("fp32", 500), normal("fp32", 500, seed=1)
     diagnosis = diagnose(cubesim.lerp(start, end, 0.3, chip="950"), cubesim.lerp, start, end, 0.3)
     assert (diagnosis.verdict, diagnosis.cause) == ("rounding", "chip")
+
+
+def test_a_kernel_may_avoid_an_overflow_that_the_simulation_has():
+    def scaled_square(x):
+        return vector.mul(vector.mul(x, x), 2.0**-10)
+
+    x = cast(200 * widen(normal("fp32", 500)), "fp16")
+    assert np.isinf(scaled_square(x)).any()
+    assert diagnose(cast(widen(x) ** 2 / 1024, "fp16"), scaled_square, x).verdict == "rounding"
+    assert diagnose(cast(np.minimum(widen(x) ** 2, 65504) / 1024, "fp16"), scaled_square, x).verdict == "bug"
+
+
+def test_rows_that_cancel_excuse_no_larger_rows():
+    reference = widen(normal("fp32", 32, 32)) * np.repeat([1e-3, 1], 16)[:, None]
+    simulated = cast(reference + 1e-4 * widen(normal("fp32", 32, 32, seed=1)), "bf16")
+    output = cast(reference + 1e-4 * widen(normal("fp32", 32, 32, seed=2)), "bf16")
+    assert diagnose(output, expected=simulated, reference=reference).passed
+    output[20] = cast(1.05 * reference[20], "bf16")
+    assert diagnose(output, expected=simulated, reference=reference).region[0] == slice(20, 21)

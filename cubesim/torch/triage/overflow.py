@@ -19,8 +19,9 @@ _UNINITIALISED = re.compile(r"empty|resize")
 
 
 def first_overflow(records: Records) -> tuple[int, str, str, bool] | None:
-    """Its place among the records, the record's name, what it holds, and whether the inputs held that already."""
+    """Its place among the records, the record's name, what it holds, and whether its inputs had overflowed."""
     deliberate: set[str] = set()
+    has_masked = False
     for position, name in enumerate(_in_order_of_ending(records)):
         with suppress(CubeSimError):  # a damaged record is reported as unjudged
             parts, parsed = records[name].parts, records.names[name]
@@ -37,12 +38,15 @@ def first_overflow(records: Records) -> tuple[int, str, str, bool] | None:
             # A mask's -Inf is asked for by number, comes in with a tensor, or is a sum with the lowest finite value.
             masks = _MINUS_INF in held or any(map(_is_mask, [*inputs, *outputs]))
             if masks or min(numbers, default=0) <= FLOAT16.min_value:
+                has_masked |= made == {_MINUS_INF}
                 made.discard(_MINUS_INF)
             asked = {_INF: math.inf in numbers, _SATURATED: FLOAT16.max_value in numbers, _NAN: False}
             deliberate |= {each for each in made if asked.get(each)}
             made -= {each for each in deliberate if asked[each] or each in held}
             if found := next((each for each in (_NAN, _INF, _MINUS_INF, _SATURATED) if each in made), None):
-                return position, name, found, bool(held & {_NAN, found} - deliberate)
+                unmasked = _specials(x for x in inputs if not _is_mask(x))
+                excused = deliberate | {_MINUS_INF} if has_masked else deliberate
+                return position, name, found, bool(unmasked - excused)
     return None
 
 

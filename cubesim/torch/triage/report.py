@@ -20,7 +20,7 @@ from cubesim.torch.triage.records import Name, Question
 
 NOT_SAVED = "the dump has no values of its tensors"
 
-_INHERITED = "Its inputs hold it already, so it arose in something that the dump leaves out."
+_INHERITED = "Its inputs had overflowed already, so the trouble began in something that the dump leaves out."
 _SHOWN, _KINDS_SHOWN = 8, 4
 _LIBRARY_FRAME = re.compile(r"File [^,]*[/\\](torch|torch_npu|msprobe)[/\\]")
 
@@ -82,7 +82,7 @@ class Overflow(Place):
     """A call whose output holds NaN, Inf or a saturated value that no mask explains."""
 
     value: str
-    inherited: bool  # its inputs held it already, so that it arose in something that the dump leaves out
+    inherited: bool  # its inputs had overflowed already, in something that the dump leaves out
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"value": self.value, "inherited": self.inherited, "source": self.source}

@@ -244,3 +244,10 @@ def test_statistics_show_the_first_overflow_that_is_no_mask(tmp_path, scale, nam
     assert (found.name, found.value, found.module, found.inherited) == (f"{name}.forward", value, "attention", False)
     assert report.verdict == "unjudged" and report.first_bug is None
     assert f'"step": [3], "rank": [1], "tensor": {{"list": ["{name}."]}}' in report.to_dict()["notes"][0]
+
+
+def test_an_overflow_in_an_unrecorded_cast_is_seen_in_the_next_call(tmp_path):
+    dump = Recorder(tmp_path, task="statistics")
+    dump.call("Tensor.pow", torch.tensor([-1e6, 1]).half(), 2)
+    report = cubesim.triage(dump.write())
+    assert report.first_overflow.inherited and '"risk_level": "ALL"' in report.to_dict()["notes"][0]

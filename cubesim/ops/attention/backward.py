@@ -107,7 +107,7 @@ def attention_backward(
         lambda: gradients(Exact(operands)),
         roles=Roles(outputs=AttentionGradients._fields, axes=traits.axes(geometry.layout, "position"), approximate=2),
         routes=routes,
-        mistakes=partial(traits.backward_mistakes, operands, attention_backward),
+        mistakes=partial(traits.backward_mistakes, operands, attention_backward, device.forward),
         products=partial(gradient_products, operands, grad_output),
     )
 

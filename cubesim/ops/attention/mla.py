@@ -95,7 +95,7 @@ def mla(
         reference,
         roles=Roles(summands=("k",), scales=("scale",), axes=traits.axes("TND"), approximate=2),
         routes=partial(_routes, scale, reference),
-        mistakes=partial(_mistakes, latent, block, reference),
+        mistakes=partial(_mistakes, latent, scale, block, reference),
         products=partial(latent.heads, scale),
     )
 
@@ -176,12 +176,12 @@ def _routes(scale: float, reference: traits.Reference, plan: Plan, arguments: Ar
 
 
 def _mistakes(
-    latent: _Latent, block: int, reference: traits.Reference, plan: Plan, arguments: Arguments
+    latent: _Latent, scale: float, block: int, reference: traits.Reference, plan: Plan, arguments: Arguments
 ) -> Iterator[Mistake]:
-    yield Mistake("wrong_formula", "The rope parts are left out", {"q_rope": np.zeros_like(latent.q_rope)})
+    yield Mistake("missing_step", "The rope parts are left out", {"q_rope": np.zeros_like(latent.q_rope)})
     yield from traits.page_mistakes(arguments["block_table"], len(latent.k))
     yield from traits.length_mistakes(latent.kv_lengths, max(latent.kv_lengths, default=1))
-    yield from traits.formula_mistakes(plan.format, block, reference)
+    yield from traits.formula_mistakes(plan.format, scale, block, reference)
 
 
 def _check_shapes(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, ...]:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cubesim.formats.blocks import blocks
-from cubesim.formats.catalog import FLOAT32, Format
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.attention.geometry import Band
 from cubesim.ops.attention.operands import Operands
@@ -52,7 +52,7 @@ def formula_routes(format: Format, scale: float, reference: Reference) -> Iterat
     yield Route(f"scores rounded to {format}, as by separate operators", run=partial(run, unfused))
 
 
-def formula_mistakes(format: Format, block: int, reference: Reference) -> Iterator[Mistake]:
+def formula_mistakes(format: Format, scale: float, block: int, reference: Reference) -> Iterator[Mistake]:
     def without_peak(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
         weights = stored(np.exp(scores), FLOAT32)
         totals = stored(weights.sum(-1, keepdims=True), FLOAT32)
@@ -67,8 +67,24 @@ def formula_mistakes(format: Format, block: int, reference: Reference) -> Iterat
             output = stored(decay * output + product(stored(weights, format), v[..., keys, :]), format)
         return output / total, peak, total
 
+    def narrow_scores(narrow: Format, factor: float, scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+        return softmax_times_values(stored(scores / factor, narrow) * factor, v)
+
+    def narrow_weights(narrow: Format, scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+        peaks = scores.max(-1, keepdims=True)
+        weights = np.exp(scores - peaks)
+        totals = weights.sum(-1, keepdims=True)
+        return product(stored(weights, narrow), v) / totals, peaks, totals
+
     run = partial(_result, format, reference)
     yield Mistake("intermediate_overflow", "No maximum is subtracted before exp", run=partial(run, without_peak))
+    for narrow in (FLOAT16, BFLOAT16):
+        for before, words in ((scale or 1, "before"), (1, "after")):
+            explanation = f"The scores passed through {narrow} {words} they were scaled"
+            yield Mistake("output_precision", explanation, run=partial(run, partial(narrow_scores, narrow, before)))
+        if narrow != format:
+            explanation = f"The probabilities passed through {narrow}"
+            yield Mistake("output_precision", explanation, run=partial(run, partial(narrow_weights, narrow)))
     if format != FLOAT32:
         yield Mistake("narrow_accumulator", f"The running output and sum are {format}", run=partial(run, narrow_sums))
 
@@ -84,6 +100,8 @@ def page_mistakes(block_table: Any, pages: int) -> Iterator[Mistake]:
     table = np.atleast_2d(np.asarray(block_table)).astype(np.int64)
     for explanation, wrong in (
         ("The pages are read in storage order, not by the block table", np.arange(table.size).reshape(table.shape)),
+        ("Each sequence's pages are taken to follow its first", table[:, :1] + np.arange(table.shape[1])),
+        ("Each sequence reads its first page again and again", np.broadcast_to(table[:, :1], table.shape)),
         ("Every sequence reads the first row of the block table", np.broadcast_to(table[0], table.shape)),
         ("The block table is read one entry late", np.roll(table, -1)),
         ("The block table is read one entry early", np.roll(table, 1)),
@@ -91,6 +109,8 @@ def page_mistakes(block_table: Any, pages: int) -> Iterator[Mistake]:
     ):
         if (wrong != table).any():
             yield Mistake("wrong_page", explanation, {"block_table": np.clip(wrong, 0, pages - 1)})
+        if wrong.max(initial=0) >= pages:
+            yield Mistake("wrong_page", explanation, {"block_table": wrong % pages})
 
 
 def length_mistakes(lengths: tuple[int, ...], most: int) -> Iterator[Mistake]:
@@ -145,7 +165,7 @@ def mistakes(
     yield from _score_mistakes(operands, arguments)
     if geometry.layout in ("BNSD", "BSND") and not operands.pages and min(geometry.q_shape[1:3]) > 1:
         yield _other_layout(attention, geometry.layout, arguments)
-    yield from formula_mistakes(operands.pipeline.format, operands.pipeline.kernel.block, reference)
+    yield from formula_mistakes(operands.pipeline.format, operands.scale, operands.pipeline.kernel.block, reference)
 
 
 def _score_mistakes(operands: Operands, arguments: Arguments) -> Iterator[Mistake]:
@@ -175,7 +195,7 @@ def _other_layout(attention: Operator[...], layout: str, arguments: Arguments) -
 
 
 def backward_mistakes(
-    operands: Operands, backward: Operator[...], plan: Plan, arguments: Arguments
+    operands: Operands, backward: Operator[...], forward: Callable[[], Any], plan: Plan, arguments: Arguments
 ) -> Iterator[Mistake]:
     geometry, band = operands.geometry, operands.geometry.band
 
@@ -196,6 +216,14 @@ def backward_mistakes(
         geometry.grouped(grad_output)[:, :, :-1] = 0
         return changed(grad_output=grad_output)._replace(dq=changed().dq)
 
+    def with_first_row_sums(size: int) -> np.ndarray:
+        """An output whose products with grad_output add up, in each tile's rows, to those of the first tile."""
+        output = np.array(widen(saved["output"], FLOAT32))
+        dy, rows = geometry.grouped(widen(np.asarray(arguments["grad_output"]), FLOAT32)), geometry.grouped(output)
+        sums = (dy * rows).sum(-1, keepdims=True)
+        rows += dy * (sums.take(np.arange(sums.shape[3]) % size, 3) - sums) / (dy * dy).sum(-1, keepdims=True)
+        return cast(output, saved["output"].dtype)
+
     if operands.mask is not None:
         yield Mistake("mask_ignored", "The mask is not applied", {"mask": None})
     if band != Band():
@@ -206,10 +234,21 @@ def backward_mistakes(
         for shift, word in ((1, "late"), (-1, "early")):
             moved = {"causal": False, "window": (band.before - shift, band.after + shift), "align": corner}
             yield Mistake("mask_misaligned", f"The mask lies one key {word}", moved)
+    saved = dict(zip(("output", "row_max", "row_sum"), forward(), strict=True))
+    if operands.mask is not None or band != Band():
+        unmasked = {**saved, "mask": None, "causal": False, "window": None}
+        yield Mistake("mask_ignored", "The scores are recomputed without the mask of the forward pass", unmasked)
+    axis = 0 if geometry.layout == "TND" else -1
+    queries = np.arange(saved["row_max"].shape[axis])
+    for size in (size for size in (16, 32, 64, 128, 256) if size < len(queries)):
+        misread = {name: saved[name].take(queries % size, axis) for name in ("row_max", "row_sum")}
+        explanation = f"Every tile of {size} queries reads the first's statistics"
+        yield Mistake("wrong_offset", explanation, saved | misread)
+        yield Mistake("wrong_offset", explanation, saved | misread | {"output": with_first_row_sums(size)})
     if operands.scale not in (0, 1):
         yield Mistake("missing_scale", "dq and dk are not multiplied by the scale", run=unscaled)
     no_output = {"output": np.zeros_like(arguments["grad_output"])}
-    yield Mistake("wrong_formula", "The row sums of grad_output * output are not subtracted", no_output)
+    yield Mistake("missing_step", "The row sums of grad_output * output are not subtracted", no_output)
     if geometry.group > 1:
         yield Mistake(
             "wrong_head", "dk and dv hold only the last of the query heads that share them", run=last_head_only

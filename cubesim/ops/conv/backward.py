@@ -22,7 +22,7 @@ from cubesim.jit.elementwise import elementwise
 from cubesim.ops.conv.forward import by_group
 from cubesim.ops.conv.geometry import Attributes, Geometry, geometry
 from cubesim.ops.conv.precision import compute_format, order_claims, tie_rule
-from cubesim.ops.conv.products import conv_products, weight_gradient_products
+from cubesim.ops.conv.products import bias_gradient_products, conv_products, weight_gradient_products
 from cubesim.ops.conv.variants import conv_mistakes, conv_roles, reversed_batch, reversed_channels, taps_added_narrow
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import (
@@ -181,9 +181,8 @@ class _Backward:
             return convert(sums, *steps, to=format)
 
         roles = Roles(summands=("grad_output",), axes=("channel",))
-        return Call(
-            plan, run, lambda: _channel_sums(dy, FLOAT64, lambda rows: rows.sum(-1)), None, roles, reversed_batch
-        )
+        reference = partial(_channel_sums, dy, FLOAT64, lambda rows: rows.sum(-1))
+        return Call(plan, run, reference, None, roles, reversed_batch, products=partial(bias_gradient_products, dy))
 
     def _compute_format(self) -> Format:
         return compute_format(self.math_type, *self.formats.values())

@@ -78,6 +78,18 @@ def weight_gradient_products(shapes: Geometry, windowed: Factor, per_window: Fac
         )
 
 
+def bias_gradient_products(grad_output: np.ndarray) -> Iterator[Product]:
+    """Each channel's values, by a column of ones."""
+    images, positions = len(grad_output), math.prod(grad_output.shape[2:])
+    yield Product(
+        lambda output: output[:, None],
+        images * positions,
+        lambda rows: gathered(grad_output.swapaxes(0, 1), rows).reshape(len(rows), -1),
+        lambda columns: np.ones((len(columns), images * positions)),
+        k_axes=(("images", images), ("output positions", positions)),
+    )
+
+
 def _windows(
     shapes: Geometry,
     x: Factor,

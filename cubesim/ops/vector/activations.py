@@ -10,13 +10,14 @@ import numpy as np
 from cubesim.engine.vector_math import GELU_CUBIC, VectorUnit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array
+from cubesim.formats.catalog import BFLOAT16, FLOAT16
 from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
-from cubesim.ops.vector.call import as_number, elementwise_reference
+from cubesim.ops.vector.call import as_number, elementwise_reference, rounded_to
 from cubesim.ops.vector.elementwise import Formula, other_multiply_add
 from cubesim.ops.vector.instructions import divide, reciprocal, sqrt
 
@@ -82,6 +83,26 @@ def _gelu_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
     yield Mistake("wrong_formula", f"GELU was computed as x * sigmoid({_FAST_GELU_SLOPE} x), FastGelu", run=run)
 
 
+def _narrow_steps(formula: Callable[..., Any], plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
+    """`formula(r, x)` rounds each step with `r`."""
+    for format in (FLOAT16, BFLOAT16):
+        run = partial(_rounded_once, partial(formula, partial(rounded_to, format)), plan, arguments)
+        yield Mistake("output_precision", f"Every step was rounded to {format}", run=run)
+
+
+def _sigmoid_steps(r: Callable[..., Any], x: np.ndarray) -> np.ndarray:
+    return r(1 / r(1 + r(np.exp(-r(x)))))
+
+
+def _silu_steps(r: Callable[..., Any], x: np.ndarray) -> np.ndarray:
+    return r(r(x) / r(1 + r(np.exp(-r(x)))))
+
+
+def _tanh_steps(r: Callable[..., Any], x: np.ndarray) -> np.ndarray:
+    power = r(np.exp(2 * r(x)))
+    return r(r(power - 1) / r(power + 1))
+
+
 def _rsqrt_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
     def run() -> Any:
         return reciprocal(sqrt(arguments["x"], chip=plan.chip), chip=plan.chip, out_dtype=plan.format)
@@ -110,9 +131,18 @@ _LEAKY_RELU = Formula(
     Roles(),  # a kernel may round the slope to x's type
     float32_steps=1,
 )
-_SIGMOID = _program("sigmoid", VectorUnit.sigmoid, sigmoid_in_float64, steps=3, approximate=2)
-_SILU = _program("silu", VectorUnit.silu, silu_in_float64, steps=3, approximate=2)
-_TANH = _program("tanh", VectorUnit.tanh, np.tanh, steps=4, approximate=2)
+_SIGMOID = _program(
+    "sigmoid",
+    VectorUnit.sigmoid,
+    sigmoid_in_float64,
+    steps=3,
+    approximate=2,
+    mistakes=partial(_narrow_steps, _sigmoid_steps),
+)
+_SILU = _program(
+    "silu", VectorUnit.silu, silu_in_float64, steps=3, approximate=2, mistakes=partial(_narrow_steps, _silu_steps)
+)
+_TANH = _program("tanh", VectorUnit.tanh, np.tanh, steps=4, approximate=2, mistakes=partial(_narrow_steps, _tanh_steps))
 _RSQRT = _program(
     "rsqrt",
     VectorUnit.rsqrt,

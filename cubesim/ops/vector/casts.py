@@ -8,9 +8,20 @@ import numpy as np
 
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, format_of
-from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, Rounding, get_format, get_rounding
+from cubesim.formats.blocks import in_blocks
+from cubesim.formats.catalog import (
+    BFLOAT16,
+    E8M0,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    Format,
+    Rounding,
+    get_format,
+    get_rounding,
+)
 from cubesim.formats.convert import cast_formula, cast_settings, convert, widen
-from cubesim.formats.mx import BLOCK_SIZE, get_element_format, prepare_mx_quantize
+from cubesim.formats.mx import BLOCK_SIZE, MXArray, get_element_format, prepare_mx_quantize
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
@@ -130,6 +141,8 @@ def _cast_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
         yield Mistake("rounding_mode", "A half was added and the sum rounded down, so ties go up", {"x": half_up})
     else:
         yield Mistake("saturated_output", "Values out of range were not clamped", {"saturate": False})
+        flushed = np.where(abs(widen(x)) < 2.0**format.min_exponent, 0 * widen(x), widen(x))
+        yield Mistake("operand_precision", f"Values below the normal range of {format} were flushed", {"x": flushed})
     for between in (FLOAT16, BFLOAT16):
         if between not in (format, format_of(x, "x")):
             explanation = f"The values were rounded to {between} on the way"
@@ -145,6 +158,20 @@ def _hf32_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
 def _mx_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
     if plan.format.bits == 4:
         yield from _other_roundings((Rounding.EVEN, Rounding.AWAY, Rounding.FLOOR), get_rounding(arguments["rounding"]))
+
+    def with_longer_blocks(times: int) -> MXArray:
+        right = mx_quantize.prepare(**arguments).run()
+        axis, size, own = right.axis, right.block_size, right.block_scales()
+        shared = in_blocks(own, times, axis).max(axis + 1).take(np.arange(own.shape[axis]) // times, axis)
+        of_each = widen(shared.view(E8M0.dtype), FLOAT32).take(np.arange(right.shape[axis]) // size, axis)
+        scaled = widen(as_array(arguments["x"], "x"), FLOAT32) / of_each
+        elements = cast.prepare(scaled, right.dtype, rounding=arguments["rounding"], saturate=True).run()
+        return MXArray.from_block_scales(elements, shared, axis, size)
+
+    for times in (2, 4):
+        yield Mistake(
+            "wrong_attribute", f"Each {times} blocks shared one scale", run=partial(with_longer_blocks, times)
+        )
     usual = {"dst_type_max": 0, "max_low_bound": 0}
     if arguments["scale_alg"]:
         yield Mistake("wrong_scale", "The scales were rounded down (scale_alg 0)", usual | {"scale_alg": 0})

@@ -10,7 +10,7 @@ from cubesim.engine.vector_math import VectorUnit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import Rounding, get_rounding
-from cubesim.formats.convert import widen
+from cubesim.formats.convert import cast, widen
 from cubesim.formats.rounding import round_to_integer
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.values import Value
@@ -27,7 +27,19 @@ def _division_mistakes(plan: Plan, arguments: Arguments) -> list[Mistake]:
         return mul(arguments["x"], reciprocal(arguments["y"], chip=plan.chip), chip=plan.chip, out_dtype=plan.format)
 
     explanation = "x was multiplied by the Reciprocal instruction's 8-bit estimate of 1 / y"
-    return [Mistake("wrong_formula", explanation, run=run)]
+
+    def narrow_inverse(format: str, rounding: str) -> Any:
+        inverse = cast(divide(1, arguments["y"], chip=plan.chip, out_dtype="fp32"), format, rounding=rounding)
+        return mul(cast(arguments["x"], "fp32"), cast(inverse, "fp32"), chip=plan.chip, out_dtype=plan.format)
+
+    narrowed = (
+        Mistake(
+            "output_precision", f"x was multiplied by 1 / y in {format}", run=partial(narrow_inverse, format, rounding)
+        )
+        for format in ("float16", "bfloat16")
+        for rounding in ("even", "truncate")
+    )
+    return [Mistake("wrong_formula", explanation, run=run), *narrowed]
 
 
 def _true_division(plan: Plan, arguments: Arguments) -> list[Route]:

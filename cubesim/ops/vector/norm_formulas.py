@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.plan import Plan
@@ -47,6 +48,7 @@ class Norm:
     after_multiply: Step = _unchanged
     gamma_offset: float = 0
     counts_x2: bool = True
+    writes_sum: bool = True
 
     def __call__(self, x: Any = None, x1: Any = None, x2: Any = None, gamma: Any = None, beta: Any = None) -> Any:
         x = self.after_add(x1 + x2) if x is None else x
@@ -58,7 +60,7 @@ class Norm:
             y = self.after_multiply(y) * (gamma + self.gamma_offset)
         if beta is not None:
             y = self.after_multiply(y) + beta
-        results = {"y": y, "mean": mean, "rstd": rstd, "x": x}
+        results = {"y": y, "mean": mean, "rstd": rstd, "x": x if self.writes_sum else x1}
         return tuple([results[name] for name in self.outputs]) if len(self.outputs) > 1 else y
 
 
@@ -92,7 +94,19 @@ def _faults(norm: Norm, length: int, inputs: Mapping[str, np.ndarray]) -> Iterat
     yield "wrong_formula", f"The mean was {words}", {"centred": not norm.centred}
     if "gamma" in inputs:
         yield "wrong_formula", "The weight was 1 + gamma, as in Gemma", {"gamma_offset": 1}
+    yield (
+        "missing_step",
+        "The squares were never summed, so that only eps was left",
+        {"average": partial(_sum_over, 1, kept=0)},
+    )
+    for rows in (2, 4, 8):
+        yield (
+            "wrong_attribute",
+            f"The statistics were taken over {rows} rows at once",
+            {"average": partial(_over_rows, rows)},
+        )
     if "x2" in inputs:
+        yield "missing_step", "The sum was not written back", {"writes_sum": False}
         yield "wrong_formula", "The statistics were those of x1, without x2", {"counts_x2": False}
     yield "wrong_formula", "rstd came from the Reciprocal instruction's 8-bit estimate", {"rstd": _estimated_rstd}
     yield "wrong_formula", "The variance was inverted without its root", {"rstd": lambda v, eps: 1 / (v + eps)}
@@ -130,6 +144,10 @@ def _sum_over(divisor: int, terms: np.ndarray, kept: int | None = None) -> np.nd
 
 def _with_next_row(count: int, terms: np.ndarray) -> np.ndarray:
     return _mean(terms) + _sum_over(terms.shape[1], np.roll(terms, -1, 0), count)
+
+
+def _over_rows(rows: int, terms: np.ndarray) -> np.ndarray:
+    return in_blocks(_mean(terms), rows, 0).mean(1).repeat(rows, 0)[: len(terms)]
 
 
 def _unbiased(x: np.ndarray, mean: Any, average: Step) -> np.ndarray:

@@ -65,6 +65,11 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
             late = np.roll(x.reshape(-1), half - start).reshape(x.shape)[..., half:] if axis == x.ndim - 1 else b
             explanation = f"The second half was read from {start} on, not from {half}"
             yield Mistake("wrong_offset", explanation, run=partial(gated, silu_in_float64, a, late))
+        for limit in (7, 10):  # as some models ask for
+            run = partial(elementwise_reference, partial(_clamped_swiglu, limit), a, b)
+            yield Mistake(
+                "saturated_output", f"The gate was clamped above {limit}, and the other half to +-{limit}", run=run
+            )
         even, odd = (x[(*before, slice(start, None, 2))] for start in (0, 1))
         run = partial(gated, silu_in_float64, even, odd)
         yield Mistake("wrong_formula", "The halves were taken to be interleaved", run=run)
@@ -72,6 +77,10 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
             yield Mistake("wrong_formula", f"The gate was {name}, not SiLU", run=partial(gated, gate))
 
     return Call(plan, partial(kernel.run, a, b), partial(gated, silu_in_float64), None, _SWIGLU_ROLES, routes, mistakes)
+
+
+def _clamped_swiglu(limit: float, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return silu_in_float64(np.minimum(a, limit)) * np.clip(b, -limit, limit)
 
 
 @lru_cache(maxsize=512)

@@ -143,9 +143,15 @@ def _faults(length: int) -> Iterator[tuple[str, str, Parts]]:
         explanation = f"The sum was not rescaled when the maximum rose, in blocks of {size}"
         yield "missing_rescale", explanation, partial(_never_rescaled, size)
     for format in (FLOAT16, BFLOAT16):
+        yield "output_precision", f"The probabilities passed through {format}", partial(_narrow_result, format)
+        yield "output_precision", f"The exponentials passed through {format}", partial(_narrow_powers, format)
         for order in ("tree", "lanes", "chain"):
             explanation = f"The sum was kept in {format} (order {order})"
             yield "narrow_accumulator", explanation, partial(_narrow_sum, format, order)
+
+
+def _narrow_result(format: Format, x: np.ndarray) -> tuple[np.ndarray, Any]:
+    return np.log(rounded_to(format, _formula(False, _usual, x))), 1
 
 
 def _estimated(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

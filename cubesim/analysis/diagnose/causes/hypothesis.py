@@ -31,7 +31,7 @@ class Hypothesis:
     final: bool = False  # its values are rounded already
     precision: float = 0  # the relative error of the change that it predicts
     second_choice: bool = False  # it loses to any other that fits as well
-    stated: bool = False  # by the operator, so that it says more than any other that fits as well
+    stated: bool = False  # it is particular to the operator, so it says more than another that fits as well
     flexible: bool = False  # it is fitted anew to each patch
 
 

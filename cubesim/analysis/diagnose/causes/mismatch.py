@@ -193,7 +193,8 @@ class Patch:
 
     @property
     def product(self) -> Product | None:
-        return self.matrix.form if isinstance(self.matrix.form, Product) else None
+        """Its matrix as a sum of one or more products, if it is that."""
+        return self.matrix.form if isinstance(self.matrix.form, Product) and self.matrix.k else None
 
     @cached_property
     def points(self) -> np.ndarray:
@@ -254,8 +255,8 @@ class Patch:
 
     @cached_property
     def addend(self) -> np.ndarray:
-        product = self.product
-        values = product.addend(self.rows, self.columns) if product and product.addend else 0.0
+        form = self.matrix.form
+        values = form.addend(self.rows, self.columns) if isinstance(form, Product) and form.addend else 0.0
         return np.broadcast_to(values, self.points.shape)
 
     @cached_property

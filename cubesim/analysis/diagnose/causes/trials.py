@@ -10,7 +10,7 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.guesses import order
 from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, explained_lines, fit
-from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
+from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, rms
 from cubesim.analysis.diagnose.causes.solvers import attributes
 from cubesim.analysis.diagnose.causes.solvers.order import CHEAP, DEAR, LAST_RESORTS, STATISTICAL
 from cubesim.errors import CubeSimError
@@ -21,6 +21,7 @@ _KEPT = 8
 _ALL = 0.95
 _PARTIAL = 0.8  # of the error's size may remain, for a hypothesis to be worth a second fault
 _NEARLY = 0.3
+_FAINT = 0.01  # of the spread of the right values
 _CPU_SECONDS = 12
 
 
@@ -78,7 +79,12 @@ class Round:
         if not self._covered():
             self._solve(DEAR)
         if not self._covered(by_first_choice=True):
-            self._guess(order.common_mistakes(self.mismatch))
+            faint = all(rms(each.error) < _FAINT * np.std(each.unrounded) for each in self.survey)
+            self._guess(
+                order.common_mistakes(
+                    self.mismatch, faint and all(np.isfinite(each.device).all() for each in self.survey)
+                )
+            )
         yield from [each for each in self.best if not each.is_narrow]
         yield from self._two_faults()
         yield from self._last_resorts(LAST_RESORTS)
@@ -196,7 +202,12 @@ class Round:
 
     def _near_miss(self) -> Iterator[Trial]:
         """A guess that fails only by what the kernel read beyond a buffer."""
-        if self.nearest and self.nearest[1].cause in OUT_OF_BOUNDS and self.nearest[0].bits > 4:
+        if (
+            self.nearest
+            and self.nearest[1].cause in OUT_OF_BOUNDS
+            and self.nearest[0].bits > 4
+            and all(patch.wrong.mean() > 0.75 for patch in self.survey)
+        ):
             hypothesis = self.nearest[1]
             left = np.median([found.left if (found := fit(hypothesis, patch)) else 1 for patch in self.survey])
             if left <= _NEARLY:

@@ -13,12 +13,13 @@ from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffer
 from cubesim.formats.arrays import bits_of, format_of
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import BFLOAT16, E1M2, E2M1, E4M3, E5M2, FLOAT16, FLOAT32, Format, Rounding
-from cubesim.formats.convert import cast, convert
+from cubesim.formats.convert import cast, convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.traits import Arguments
 
 _LOOKALIKES = {FLOAT16: BFLOAT16, BFLOAT16: FLOAT16, E4M3: E5M2, E5M2: E4M3, E2M1: E1M2, E1M2: E2M1}
+_USUAL_LIMITS = (1, 3, 4, 5, 6, 7, 8, 10, 16, 20, 30, 50)
 NARROWINGS = {
     "rounded to float16": Conversion(FLOAT16),
     "rounded to bfloat16": Conversion(BFLOAT16),
@@ -75,6 +76,18 @@ def precisions(invocation: Invocation) -> Iterator[Guess]:
                 keeps_form=False,
                 second_choice=not sums,
             )
+
+
+def clamps(invocation: Invocation) -> Iterator[Guess]:
+    """An operand of a vector operator was clamped to a round number."""
+
+    def clamped(low: float, high: float, x: np.ndarray) -> np.ndarray:
+        return cast(np.clip(widen(x, FLOAT32), low, high), x.dtype)
+
+    for buffer in (each for each in operands(invocation) if each.is_float and 16 <= _format(each).bits <= 32):
+        for limit in () if invocation.call.products else _USUAL_LIMITS:
+            explanation = f"Operand {buffer.name} was clamped to +-{limit}"
+            yield buffer.guess(Cause.SATURATED_OUTPUT, explanation, clamped, -limit, limit)
 
 
 def encodings(invocation: Invocation) -> Iterator[Guess]:

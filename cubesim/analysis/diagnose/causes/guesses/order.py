@@ -18,7 +18,7 @@ from cubesim.ops.invocation import Invocation
 from cubesim.ops.rivals import other_settings
 from cubesim.ops.traits import Mistake
 
-_COMMON: tuple[Guesses, ...] = (
+_OF_VALUES: tuple[Guesses, ...] = (
     operand_values.encodings,
     operand_values.precisions,
     scales.mx_scales,
@@ -26,6 +26,10 @@ _COMMON: tuple[Guesses, ...] = (
     scales.misplaced_together,
     scales.unscaled_tiles,
     sparse.other_indices,
+    operand_values.clamps,
+)
+# These put other values in an operand's place, which is never a faint fault.
+_OF_PLACES: tuple[Guesses, ...] = (
     layouts.operand_layouts,
     addressing.batches,
     operand_values.exchanges,
@@ -45,9 +49,10 @@ def own_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
     )
 
 
-def common_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
-    of_call = _COMMON if mismatch.products else (*_COMMON, addressing.short_sums)
-    guesses = _guesses(mismatch.invocation, of_call, (addressing.short_sums, _settings, *_COMMON))
+def common_mistakes(mismatch: Mismatch, faint: bool) -> Iterator[Hypothesis]:
+    common = _OF_VALUES if faint else _OF_VALUES + _OF_PLACES
+    of_call = common if mismatch.products else (*common, addressing.short_sums)
+    guesses = _guesses(mismatch.invocation, of_call, (addressing.short_sums, _settings, *common))
     return (each.hypothesis(mismatch) for each in guesses)
 
 

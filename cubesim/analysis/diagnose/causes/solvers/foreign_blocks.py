@@ -45,7 +45,8 @@ def other_matrices(patch: Patch) -> Iterator[Hypothesis]:
             if values is not None and rms(few.device - values) < rms(few.error) / 8:
                 name = patch.mismatch.operand_name(side)
                 explanation = f"Operand {name} was taken from {other.label.text}"
-                cause = MATRIX_CAUSES.get(other.label.kind, Cause.WRONG_BATCH)
+                by_group = side and other.label.kind == "image"  # the images of a convolution share their filters
+                cause = Cause.WRONG_EXPERT if by_group else MATRIX_CAUSES.get(other.label.kind, Cause.WRONG_BATCH)
                 yield Hypothesis(cause, explanation, partial(predict, other, side, with_addend), freedom=FITTED)
 
 

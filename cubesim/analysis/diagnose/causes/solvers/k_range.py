@@ -21,7 +21,7 @@ _FRACTAL_DEPTHS = (8, 16, 32, 64)  # the K of one cube step, by the operands' wi
 
 
 def one_range(patch: Patch) -> Iterator[Hypothesis]:
-    if (product := patch.product) is None or not product.k:
+    if (product := patch.product) is None:
         return
     terms, (rows, columns) = sampled_terms(patch, _POINTS)
     errors = patch.error[rows, columns]

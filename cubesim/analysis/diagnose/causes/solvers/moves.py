@@ -110,7 +110,7 @@ def _moved(patch: Patch, point: int, offset: int) -> Iterator[Hypothesis]:
             final=True,
             precision=2.0**-22,
         )
-    if patch.product and not patch.product.k:
+    if not patch.matrix.k:
         explanation = f"An empty sum holds the result that belongs {_distance(mismatch, point, offset)}"
         yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, predict, freedom=2 * FITTED, final=True)
         return

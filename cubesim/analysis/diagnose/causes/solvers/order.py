@@ -20,10 +20,12 @@ from cubesim.analysis.diagnose.causes.solvers import (
 
 CHEAP: tuple[Solver, ...] = (
     values.fills,
+    values.overflows,
     values.casts,
     values.activations,
     scalings.constant_gain,
     offsets.repeated_addend,
+    scalings.separate_gains,
     k_range.one_range,
     k_range.whole_taps,
     k_range.overread,
@@ -57,5 +59,6 @@ STATISTICAL: tuple[Solver, ...] = (
     values.other_function,
     residual.foreign_terms,
     residual.foreign_keys,
+    residual.empty_sums,
     residual.foreign_values,
 )

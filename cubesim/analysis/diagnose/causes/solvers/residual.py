@@ -73,7 +73,7 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
     by_channels = bool(product.k_axes) and "filter" in patch.mismatch.roles.layouts
     length, times = (product.k_axes[0][1], product.k_axes[1][1]) if by_channels else (k, 1)
     paddings = sorted({-length % size * times for size in _K_STEPS[: 3 if by_channels else None]} - {0})
-    if padding := next((each for each in paddings if 0 < rank <= each < 2 * rank + 8), None):
+    if padding := next((each for each in paddings if rank == each or 4 <= rank < each <= 2 * rank), None):
         explanation = (
             f"{added} {rank} more products that no input gives, as when K = {k} is padded by {padding} with old data"
         )
@@ -95,11 +95,18 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
         return
     # Wrong scales, too, leave the right products in place on average.
     independent = patch.points.size >= FEWEST_VALUES and not is_scaled(invocation)
-    if sigmas > 4 and independent and rms(patch.error) > rms(patch.total) / 8:
+    even = np.median(abs(patch.error)) > rms(patch.error) / 8
+    if sigmas > 4 and independent and even and rms(patch.error) > rms(patch.total) / 8:
         size = number(float(rms(patch.error)))
         explanation = f"{added} values of about {size} added that were not found among the inputs or the results"
         support = "A regression shows none of the right products missing."
         yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, support=support)
+
+
+def empty_sums(patch: Patch) -> Iterator[Hypothesis]:
+    if not patch.matrix.k:
+        support = "There are no products that could have given its values."
+        yield Hypothesis(Cause.UNWRITTEN_OUTPUT, "The result of an empty sum was never cleared", support=support)
 
 
 def foreign_values(patch: Patch) -> Iterator[Hypothesis]:

@@ -8,7 +8,7 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simplest
-from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.lines import (
     FEWEST_VALUES,
     LINES,
@@ -58,6 +58,29 @@ def constant_gain(patch: Patch) -> Iterator[Hypothesis]:
                 yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, partial(scaled, 2, True), freedom=FITTED)
 
 
+def separate_gains(patch: Patch) -> Iterator[Hypothesis]:
+    """The product and the addend each have a factor of their own, as alpha and beta give them."""
+    basis = finite(np.stack([patch.unrounded - patch.addend, patch.addend]))
+    if patch.wrong.sum() < FRACTAL or not basis[1].any():
+        return
+    weighted = basis * weights_of(patch) * patch.wrong
+    inverse = np.linalg.pinv(finite(np.einsum("irc,jrc->ij", weighted, basis)))
+    solved, doubts = 1 + inverse @ np.einsum("irc,rc->i", weighted, patch.error), np.sqrt(abs(np.diag(inverse)))
+    if not np.isfinite(solved + doubts).all():
+        return
+    gain, share = (
+        0 if abs(x) <= doubt else simplest(x - doubt, x + doubt) for x, doubt in zip(solved, 2 * doubts, strict=True)
+    )
+
+    def predict(patch: Patch) -> np.ndarray:
+        return gain * patch.unrounded + (share - gain) * patch.addend
+
+    if gain and share not in (1, gain):
+        explanation = f"The product is {gain:.6g} times what it should be, and the addend {share:.6g} times"
+        cause = Cause.WRONG_SCALE if share else Cause.MISSING_BIAS
+        yield Hypothesis(cause, explanation, predict, freedom=2 * FITTED, second_choice=True)
+
+
 def line_gains(patch: Patch) -> Iterator[Hypothesis]:
     """Each row, or each column, has a factor of its own. The scales that this implies are looked up."""
 
@@ -78,11 +101,15 @@ def line_gains(patch: Patch) -> Iterator[Hypothesis]:
             )
             cause = Cause.MISPLACED_SCALE if found else Cause.WRONG_SCALE
             yield Hypothesis(cause, found or explanation, partial(predict, axis), freedom=4 * FITTED, flexible=True)
-    if min(patch.points.shape) >= 8:
+    if min(patch.points.shape) >= 8 and not any(_one_way(patch, product, axis) for axis in (0, 1)):
         explanation = "Each row and each column is the right one times a factor of its own"
         yield Hypothesis(
             Cause.WRONG_SCALE, explanation, _scaled_both_ways, freedom=8 * FITTED, flexible=True, second_choice=True
         )
+
+
+def _one_way(patch: Patch, product: np.ndarray, axis: int) -> bool:
+    return bool(rms(patch.error - finite(product) * coefficients(patch, product, axis)) <= 2 * rms(patch.slack))
 
 
 def _scaled_both_ways(patch: Patch) -> np.ndarray | None:

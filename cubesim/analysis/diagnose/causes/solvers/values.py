@@ -26,6 +26,7 @@ ROUNDINGS = {
     Rounding.ODD: (Cause.ROUNDING_MODE, "rounded to odd"),
 }
 _LIMITS = {limit for format in FORMATS if format.bits >= 4 for limit in (format.min_value, format.max_value)} | {-127}
+_LOOKED_AT = 1 << 18
 _FEWEST_VALUES, _FEWEST_ON_A_CURVE = 4, 100
 
 
@@ -67,6 +68,40 @@ def fills(patch: Patch) -> Iterator[Hypothesis]:
     freedom = -FITTED if usual and code.itemsize > 1 else FITTED
     predict = lambda _: np.array(value)  # noqa: E731
     yield Hypothesis(cause, explanation, predict, freedom=freedom, final=True, second_choice=bool(np.isnan(value)))
+
+
+def overflows(patch: Patch) -> Iterator[Hypothesis]:
+    """An elementwise operator gave NaN or Inf for just the operands beyond some size."""
+    lost, x = ~np.isfinite(patch.device) & patch.wrong, _lone_operand(patch)
+    if x is None or not lost.any():
+        return
+    around = Patch.lattice(patch.mismatch, patch.matrix, 128)
+    everything = values_at(x, np.flatnonzero(patch.mismatch.wrong.reshape(-1)[:_LOOKED_AT]))
+    everything = np.append(everything, values_at(x, patch.points[lost]))
+    sizes = {"above": np.positive, "below minus": np.negative, "in size above": np.abs}
+    for words, size in sizes.items():
+        limit = size(everything).min()
+        if (size(values_at(x, around.points))[np.isfinite(around.device)] < limit).all() and not around.wrong.all():
+            predict = partial(_lost_beyond, x, size, limit)
+            explanation = (
+                f"Operands {words} about {limit:.3g} gave {patch.device[lost][0]}, as when an intermediate overflows"
+            )
+            yield Hypothesis(Cause.INTERMEDIATE_OVERFLOW, explanation, predict, freedom=8, final=True, stated=True)
+            return
+
+
+def _lost_beyond(x: np.ndarray, size: np.ufunc, limit: float, patch: Patch) -> np.ndarray:
+    lost = np.where(np.isfinite(patch.device), np.nan, patch.device)
+    return np.where(size(values_at(x, patch.points)) >= limit, lost, patch.expected)
+
+
+def _lone_operand(patch: Patch) -> np.ndarray | None:
+    """The one array that an elementwise operator takes."""
+    arrays = list(
+        patch.mismatch.given(tuple(patch.mismatch.invocation.arguments) if patch.mismatch.invocation else ()).values()
+    )
+    alone = len(arrays) == 1 and arrays[0].shape == patch.mismatch.expected.shape and arrays[0].dtype != bool
+    return arrays[0] if alone else None
 
 
 def _scattered_over_padding(patch: Patch) -> Cause | None:
@@ -210,13 +245,8 @@ def _limit(device: np.ndarray, where: np.ndarray, default: float) -> float:
 
 def other_function(patch: Patch) -> Iterator[Hypothesis]:
     """The error is a smooth function of an elementwise operator's operand, or else of the right result."""
-    invocation, shape = patch.mismatch.invocation, patch.mismatch.expected.shape
-    arrays = [x for x in invocation.arguments.values() if isinstance(x, np.ndarray)] if invocation else []
-    elementwise = len(arrays) == 1 and arrays[0].shape == shape and arrays[0].dtype != bool
-    usable = patch.wrong & np.isfinite(patch.device)
-    keys, first = np.unique(
-        (values_at(arrays[0], patch.points) if elementwise else patch.expected)[usable], return_index=True
-    )
+    x, usable = _lone_operand(patch), patch.wrong & np.isfinite(patch.device)
+    keys, first = np.unique((patch.expected if x is None else values_at(x, patch.points))[usable], return_index=True)
     errors, slack = patch.error[usable][first], patch.slack[usable][first]
     if len(keys) < _FEWEST_ON_A_CURVE or np.median(abs(errors) / slack) < 4:
         return
@@ -228,7 +258,7 @@ def other_function(patch: Patch) -> Iterator[Hypothesis]:
         and np.percentile(abs(np.diff(device)), 75) <= np.subtract(*np.percentile(device, [75, 25])) / 8
     ):
         cause, words = (
-            (Cause.WRONG_FORMULA, "its operand") if elementwise else (Cause.FUSED_ACTIVATION, "the right result")
+            (Cause.WRONG_FORMULA, "its operand") if x is not None else (Cause.FUSED_ACTIVATION, "the right result")
         )
         ends = (f"{keys[at]:.4g} gives {device[at]:.4g}" for at in (0, len(keys) // 2, -1))
         explanation = f"The output is some other function of {words}: {', '.join(ends)}"

@@ -137,6 +137,12 @@ class Closeness:
         """About three standard deviations of a correct result before its last rounding, in the errors' unit."""
         return 3 / _SIGMAS * self._samples[""].largest + 2 * self._allowance.relative
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether the simulation itself has lost nearly every digit, so that anything is as close as it is."""
+        sizes = self._samples[""].sizes
+        return bool(sizes.size) and _bulk(sizes) > _GROSS / 2 and self._format.bits >= 16
+
     def _is_unlike(self, route_errors: np.ndarray) -> bool:
         """Whether most of the output has the simulation's error and not this far greater one, so took no such route."""
         if len(self._points) < _FEWEST_FOR_BULK or self._format.is_integer:

@@ -30,10 +30,12 @@ from cubesim.hardware.accumulation import FMA
 from cubesim.hardware.chip import FLOAT_KINDS, INTEGER_KINDS
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.rivals import host_adders, rival_chips
+from cubesim.report.metrics import measure
 
 # After so many samples of the simulation's noise, no more are drawn for an output this many times beyond a limit.
-_HOPELESS = {0: 1000, 2: 30, 4: 10, 8: 3, 16: 0}
+_HOPELESS = {0: 1000, 2: 30, 4: 15, 8: 8, 16: 0}
 _HOPELESS_SHARE, _FEWEST_HOPELESS, _FEWEST_GROSS = 0.05, 64, 32
+_NEAR_SIMULATION = 0.02
 AS_CLOSE = "is as close to float64 as {}, in size and in bias, in every element, row, column and tile."
 
 
@@ -55,6 +57,13 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
     def passing(reason: str) -> Judgement:
         return Judgement("rounding", " ".join([reason, *notes]))
 
+    def as_close(legal: str) -> Judgement:
+        if closeness.is_blind and measure(device, simulated).relative_l2 > _NEAR_SIMULATION:
+            return Judgement(
+                "unjudged", "The simulation itself loses nearly every digit on this data; try milder data."
+            )
+        return passing(f"The output {AS_CLOSE.format(legal)}")
+
     within = "Each is a rounding of the float64 result, to within what float32 arithmetic costs."
     if not count_errors(errors.of(shaped, allowance)):
         return passing(within)
@@ -68,7 +77,7 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
         closeness.allow(_with_sizes(allowance, invocation, shaped))
         failure = closeness.failure()
     if not failure:
-        return passing(f"The output {AS_CLOSE.format('the simulation')}")
+        return as_close("the simulation")
     kinds = [plan.kind]
     chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))
     choices = itertools.chain(other_routes(invocation), other_chips(invocation, chips))
@@ -76,7 +85,7 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
     if found := by_choices(closeness, failure, followed):
         return found._replace(reason=" ".join([found.reason, *notes]))
     if not (failure := _after_more_samples(invocation, closeness)):
-        return passing(f"The output {AS_CLOSE.format('the simulation is on such data')}")
+        return as_close("the simulation is on such data")
     errors, level = closeness.errors, closeness.noise
     return Judgement(
         "bug",

@@ -26,6 +26,7 @@ _RMS_OVER_GEOMETRIC_MEAN = 1.9  # of a normal distribution
 _BINADES_TO_MEAN = 2  # from the mean of the lower exponents: more than a normal distribution has
 _MOST_COLUMN_BINADES = 8  # above the matrix: where values span the whole range, the product would mean nothing
 _SAMPLED, _FEWEST_TO_SPLIT, _UNLIKE = 1 << 14, 64, 3
+_NEAR_LIMIT = 0.9  # from here, Inf counts as the first value that rounds to it
 _SMALLEST_NORMAL = 2.0**FLOAT32.min_exponent
 _NOTHING = np.zeros(())
 _INFINITE_BITS, _SIZE_BITS = 0x7F80, 0x7FFF  # of bfloat16
@@ -148,25 +149,25 @@ def _error(formats: tuple[Format, ...], clamps: bool, working: Format, *codes: V
     format, typical = formats[0], row * column
     # Where the device must do as the simulation does and not as float64 does, that is the value to meet.
     target = where(is_finite(reference) | ~is_finite(simulated), reference, simulated)
+    # Whether an overflow on the way ends as NaN or as Inf depends on the order.
+    as_lost = ~is_finite(result) & ~is_finite(simulated) & ((result != result) | (simulated != simulated))
+    as_lost &= ~same(simulated, reference)
+    matched = same(result, reference) | as_lost | (~is_finite(result) & same(result, simulated))
     if clamps:
         target = minimum(maximum(target, format.min_value), format.max_value)
     elif format != FLOAT64:
         largest = constant(format.max_value, F64, result.lanes)
         limit = largest + 0.5 * ulp(largest, format)
         overflowed = (result * target == math.inf) if format.inf_code else (result != result)
-        result = where(overflowed & is_finite(target), copysign(maximum(abs(target), limit), target), result)
-    allowed = relative * (abs(target) + nearby * typical + abs(sizes)) + 0.5 * ulp(
-        minimum(abs(target), abs(result)), format
-    )
+        near_limit = is_finite(target) & (abs(target) > _NEAR_LIMIT * limit)
+        result = where(overflowed & near_limit, copysign(maximum(abs(target), limit), target), result)
+    allowed = 0.5 * ulp(minimum(abs(target), abs(result)), format)
+    allowed += relative * (abs(target) + nearby * typical + abs(sizes))
     allowed += ulps * ulp(abs(target) * (1 + 2.0**-working.fraction_bits), working)
     # Intermediate values may be flushed in float32, or underflow in the output's format.
     underflow = 0 if format.is_integer or format.bits < 16 else max(_SMALLEST_NORMAL, 2 * format.smallest)
     allowed += where(relative > 0, constant(underflow, F64, result.lanes), 0)
     size = (abs(result - target) - allowed) / maximum(maximum(abs(target), typical), maximum(least, _SMALLEST_NORMAL))
     size = where(size != size, math.inf, maximum(size, 0))
-    # Whether an overflow on the way ends as NaN or as Inf depends on the order.
-    as_lost = ~is_finite(result) & ~is_finite(simulated) & ((result != result) | (simulated != simulated))
-    as_lost &= ~same(simulated, reference)
-    matched = same(result, reference) | as_lost | (~is_finite(result) & same(result, simulated))
     error = copysign(where(matched, 0, size), result - target)
     return encode(convert_value(error, (Conversion(FLOAT32), Conversion(BFLOAT16))), BFLOAT16)

@@ -124,3 +124,12 @@ def test_rows_that_cancel_excuse_no_larger_rows():
     assert diagnose(output, expected=simulated, reference=reference).passed
     output[20] = cast(1.05 * reference[20], "bf16")
     assert diagnose(output, expected=simulated, reference=reference).region[0] == slice(20, 21)
+
+
+def test_nothing_passes_for_being_as_wrong_as_a_simulation_that_lost_everything():
+    def round_trip(x):
+        return vector.sub(vector.add(x, 512.0), 512.0)
+
+    x = normal("bf16", 500)
+    assert diagnose(normal("bf16", 500, seed=1) / 2, round_trip, x).verdict == "unjudged"
+    assert diagnose(x, round_trip, x).verdict == "rounding"

@@ -3,8 +3,8 @@ import pytest
 pytest.importorskip("torch")
 
 import cubesim
-from benchmarks.fault_study.__main__ import judge
 from benchmarks.fault_study.jobs import RECIPES
+from benchmarks.fault_study.runner import judge
 from benchmarks.fault_study.trials import FAULTS, Setting
 
 

@@ -2,54 +2,10 @@
 
 import argparse
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
-import cubesim
 from benchmarks.fault_study.jobs import RECIPES
-from benchmarks.fault_study.trials import FAULTS, HALVES, Fault, Setting, correct_outputs, parts, planted, settings
-
-
-@dataclass(frozen=True)
-class Result:
-    setting: Setting
-    source: str
-    fault: Fault | None
-    verdict: str
-    cause: str | None = None
-    standard_passes: bool = False
-
-    @property
-    def right(self) -> bool:
-        if self.fault:
-            return self.verdict == "bug" and self.cause in self.fault.causes
-        return self.verdict in ("exact", "rounding")
-
-
-def judge(setting: Setting, source: str, output: Any, fault: Fault | None = None) -> Result:
-    pairs = zip(parts(output), parts(setting.reference), strict=True)
-    standard_passes = all(cubesim.compare(part, golden).passed for part, golden in pairs)
-    try:
-        diagnosis = setting.diagnose(output)
-    except Exception as error:  # a refusal or a crash is a wrong answer, and the study goes on
-        return Result(setting, source, fault, repr(error), None, standard_passes)
-    cause = getattr(diagnosis.cause, "value", diagnosis.cause)
-    return Result(setting, source, fault, diagnosis.verdict, cause, standard_passes)
-
-
-def study(name: str, seed: int) -> Iterator[Result]:
-    choices = settings(name, seed)
-    for turn, setting in enumerate(choices):
-        for source, output in correct_outputs(setting, turn):
-            if source == "torch" and setting.beyond_rounding(output):
-                yield Result(setting, source, None, "set aside")
-            else:
-                yield judge(setting, source, output)
-    for fault in FAULTS:
-        if fault.job == name:
-            for setting, output in planted(fault, choices):
-                yield judge(setting, fault.name, output, fault)
+from benchmarks.fault_study.runner import Result, study_all
+from benchmarks.fault_study.trials import HALVES, Setting
 
 
 def print_table(results: list[Result]) -> None:
@@ -92,7 +48,7 @@ def main() -> None:
     if unknown := set(arguments.jobs) - set(RECIPES):
         parser.error(f"no such job: {', '.join(sorted(unknown))}")
 
-    results = [result for name in arguments.jobs or RECIPES for result in study(name, arguments.seed)]
+    results = study_all(arguments.jobs or list(RECIPES), arguments.seed)
     judged = [result for result in results if result.verdict != "set aside"]
     print_table(judged)
     aside = Counter(result.setting.name for result in results if result.verdict == "set aside")

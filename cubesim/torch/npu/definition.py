@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 NPU_OPERATORS: dict[str, "NpuOperator"] = {}
 
-_TYPES = {
+_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     list[Tensor]: "Tensor[]",
     list[int]: "int[]",
@@ -44,7 +45,8 @@ def uncompiled(kernel: Kernel) -> Kernel:
     return kernel
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     """A lowering's `finish`, where torch_npu stores a result otherwise than cubesim's operator returns it."""
 
     write: Callable[..., Any]

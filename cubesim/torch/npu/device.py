@@ -4,7 +4,6 @@ import sys
 from functools import partial
 
 import torch
-from torch._C import DispatchKey
 from torch.utils import backend_registration
 
 from cubesim.errors import CubeSimError
@@ -40,7 +39,7 @@ def install(chip: ChipLike = "910b") -> Device:
     backend_registration._setup_privateuseone_for_python_backend("npu", add_torch_npu(device))
     _libraries.append(register_layers(device))
     _libraries.extend(register_kernels(device))
-    _libraries.extend(register_autocast(DispatchKey.AutocastPrivateUse1, "npu"))
+    _libraries.extend(register_autocast(torch._C._dispatch_key_parse("AutocastPrivateUse1"), "npu"))
     Dispatcher.detour = partial(detour, device)
     torch.backends.mha.set_fastpath_enabled(False)  # it would hide a Transformer layer's products
     vars(torch.accelerator).update(runtime.memory_members(), get_memory_info=runtime.memory_info)

@@ -1,5 +1,6 @@
 """npu_grouped_matmul."""
 
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -50,64 +51,38 @@ def npu_grouped_matmul(
     a, b = [elements(each, "x", x_dtype) for each in x], [elements(each, "weight", weight_dtype) for each in weight]
     output = format_of(a[0], "x") if output_dtype is None else format_named(output_dtype, "output_dtype")
     is_stacked = len(b) == 1 and (b[0].ndim == 3 or group_type == 2)
-    groups = len(b[0]) if is_stacked else len(b)
-    sizes = _sizes(a, group_list, group_list_type or 0, groups)
+    sizes = _sizes(a, group_list, group_list_type or 0, len(b[0]) if is_stacked else len(b))
 
     is_w4a8 = (format_of(a[0], "x"), format_of(b[0], "weight")) == (INT8, INT4)
-    given = {
-        "correction" if is_w4a8 else "bias": bias,
-        "b_scale": scale or antiquant_scale,
-        "b_offset": antiquant_offset,
-    }
-    by_group = {name: [scale_or_words(each, name) for each in tensors] for name, tensors in given.items() if tensors}
-    for name, arrays in by_group.items():
-        if len(arrays) != len(b):
-            raise invalid(f"each list must be as long as weight, {len(b)}, but {name}'s has {len(arrays)} tensors")
-    written = written_format(output, by_group["b_scale"][0]) if "b_scale" in by_group else output
-    options = {"cube_math_type": settings.matmul, "chip": settings.chip, "out_dtype": written, "counts": True}
-    is_mx = is_microscaled(scale[0] if scale else None, scale_dtype)
-
-    def call(a: np.ndarray, b: np.ndarray, sizes: list[int], a_scale: Any, **others: np.ndarray) -> OperatorCall:
-        operands: tuple[Any, Any] = a, b
-        if is_mx:
-            if group_type == 2 or not is_stacked:
-                raise invalid("cubesim models microscaled groups of rows, with one weight tensor")
-            operands, a_scale = (microscaled(a, a_scale, -1), microscaled(b, scale and scale[0], -2)), None
-        b_scale = others.pop("b_scale", None)
-        if not is_mx and b_scale is not None and output != INT32:
-            others["b_scale"] = b_scale
-            if b_scale.ndim == 3 and b_scale.shape[1] > 1:
-                others["group_size"] = a.shape[1] // b_scale.shape[1]
-        axis = "k" if group_type == 2 else "m"
-        return OperatorCall(grouped_matmul, (*operands, sizes), {"a_scale": a_scale, "axis": axis, **others, **options})
-
-    a_scale = torch.cat(per_token_scale) if per_token_scale else None
+    by_weight = {"b": b}
+    b_scale = None if output == INT32 else scale or antiquant_scale  # int32 is the accumulators themselves
+    lists = {"correction" if is_w4a8 else "bias": bias, "b_scale": b_scale, "b_offset": antiquant_offset}
+    for name, tensors in lists.items():
+        if tensors:
+            if len(tensors) != len(b):
+                raise invalid(f"each list must be as long as weight, {len(b)}, but {name}'s has {len(tensors)} tensors")
+            by_weight[name] = [scale_or_words(each, name) for each in tensors]
     rows = [each.reshape(-1, each.shape[-1]) for each in a]
-    if is_stacked or len({each.shape for each in b}) == 1:
-        stack = (lambda arrays: arrays[0]) if is_stacked else np.stack
-        joined = rows[0] if len(rows) == 1 else np.concatenate(rows)
-        calls = [call(joined, stack(b), sizes, a_scale, **{name: stack(each) for name, each in by_group.items()})]
-    else:
-        spans = [slice(*span) for span in pairwise([0, *accumulate(sizes)])]
-        calls = [
-            call(
-                rows[at] if len(rows) > 1 else rows[0][span], b[at][None], [sizes[at]],
-                None if a_scale is None else a_scale[span], **{name: each[at][None] for name, each in by_group.items()},
-            )
-            for at, span in enumerate(spans)
-        ]  # fmt: skip
+    a_scale = torch.cat(per_token_scale) if per_token_scale else None
+    is_mx = is_microscaled(scale[0] if scale else None, scale_dtype)
+    if is_mx and (group_type == 2 or not is_stacked):
+        raise invalid("cubesim models microscaled groups of rows, with one weight tensor")
+
+    written = written_format(output, by_weight["b_scale"][0] if b_scale else None)
+    options = {"axis": "k" if group_type == 2 else "m", "counts": True, "out_dtype": written}
+    options |= {"cube_math_type": settings.matmul, "chip": settings.chip}
+    products = _products(rows, a_scale, sizes, by_weight, is_stacked)
+    calls = (OperatorCall(grouped_matmul, (), _with_scales(each, is_mx) | options) for each in products)
 
     def write(*results: Any) -> list[Tensor]:
-        parts = [stored_as(output, written)(each) for each in results]
+        parts = list(map(stored_as(output, written), results))
         if split_item in (2, 3):
             return [torch.cat(parts)] if len(parts) > 1 else parts
         if len(parts) == 1:
             parts = [each.clone() for each in (parts[0] if group_type == 2 else parts[0][: sum(sizes)].split(sizes))]
-        return (
-            [y.view(*each.shape[:-1], y.shape[-1]) for y, each in zip(parts, a, strict=True)]
-            if len(a) == len(parts)
-            else parts
-        )
+        if len(a) != len(parts):
+            return parts
+        return [y.view(*each.shape[:-1], y.shape[-1]) for y, each in zip(parts, a, strict=True)]
 
     def as_one(results: Any) -> Any:
         parts = [results] if isinstance(results, Tensor) else results
@@ -119,6 +94,32 @@ def npu_grouped_matmul(
 
 
 npu_grouped_matmul.define("List", group_list="int[]?")
+
+
+def _products(
+    rows: list[np.ndarray], a_scale: Any, sizes: list[int], by_weight: dict[str, list[np.ndarray]], is_stacked: bool
+) -> Iterator[dict[str, Any]]:
+    """The operands of one `grouped_matmul`, or of one for each group if the weights' shapes differ."""
+    if is_stacked or len({each.shape for each in by_weight["b"]}) == 1:
+        stacked = {name: arrays[0] if is_stacked else np.stack(arrays) for name, arrays in by_weight.items()}
+        a = rows[0] if len(rows) == 1 else np.concatenate(rows)
+        yield {"a": a, "a_scale": a_scale, "group_ends": sizes, **stacked}
+        return
+    for at, (start, stop) in enumerate(pairwise([0, *accumulate(sizes)])):
+        a = rows[at] if len(rows) > 1 else rows[0][start:stop]
+        own = {name: arrays[at][None] for name, arrays in by_weight.items()}
+        yield {"a": a, "a_scale": None if a_scale is None else a_scale[start:stop], "group_ends": [sizes[at]], **own}
+
+
+def _with_scales(operands: dict[str, Any], is_mx: bool) -> dict[str, Any]:
+    """The vendor leaves it to the scales' type and shape to say how they apply along k."""
+    a, b, b_scale = operands["a"], operands["b"], operands.get("b_scale")
+    if is_mx:
+        pair = {"a": microscaled(a, operands["a_scale"], -1), "b": microscaled(b, b_scale, -2)}
+        return operands | pair | {"a_scale": None, "b_scale": None}
+    if b_scale is not None and b_scale.ndim == 3 and b_scale.shape[1] > 1:
+        return operands | {"group_size": a.shape[1] // b_scale.shape[1]}
+    return operands
 
 
 def _sizes(a: list[np.ndarray], group_list: Any, kind: int, groups: int) -> list[int]:

@@ -245,4 +245,4 @@ def _resize(x: Tensor, size: list[int], memory_format: Any = None) -> Tensor:
     if list(x.shape) == size and memory_format is None:
         return x
     strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
-    return set_storage(x, x.untyped_storage(), x.storage_offset(), size, strides)
+    return set_storage(x, x.untyped_storage(), int(x.storage_offset()), size, strides)

@@ -12,7 +12,7 @@ from cubesim.torch.attention import MAX_HEAD_SIZE, scaled_dot_product_attention
 from cubesim.torch.functions import is_one_product
 from cubesim.torch.npu.definition import uncompiled
 from cubesim.torch.npu.kernels import AUTOGRAD_KEY, KEY, on_the_host
-from cubesim.torch.npu.memory import plain_to_device, to_host
+from cubesim.torch.npu.memory import NPU, plain_to_device, to_host
 from cubesim.torch.npu.state import Device
 
 _CONVOLUTIONS = """
@@ -39,7 +39,7 @@ def register_layers(device: Device) -> Library:
         return torch.ops.aten.linear.default._op_dk(DispatchKey.CompositeImplicitAutograd, input, weight, bias)
 
     library = Library("aten", "IMPL")
-    kernels = {
+    kernels: dict[str, Any] = {
         **{name: partial(_as_convolution, name.partition(".")[0]) for name in _CONVOLUTIONS.split()},
         "linear": linear,
         "scaled_dot_product_attention": attention,
@@ -55,7 +55,7 @@ def register_layers(device: Device) -> Library:
 
 def _is_unwatched(x: Tensor) -> bool:
     is_recorded = x.requires_grad and torch.is_grad_enabled()
-    return type(x) in (Tensor, torch.nn.Parameter) and x.is_npu and not is_recorded and torch._C._has_storage(x)
+    return type(x) in (Tensor, torch.nn.Parameter) and x.device == NPU and not is_recorded and torch._C._has_storage(x)
 
 
 def _as_convolution(name: str, *args: Any, out: Tensor | None = None) -> Tensor:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey, DispatchKeySet
-from torch._C import _construct_storage_from_data_pointer as _storage_at
 
 CPU, NPU = torch.device("cpu"), torch.device("privateuseone", 0)
 CPU_KEYS = DispatchKeySet(DispatchKey.CPU)
 
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+_storage_at: Any = torch._C._construct_storage_from_data_pointer
+_swap_memory = vars(torch._C.StorageBase)["_swap_data_ptr_"]
 _empty, _without_memory = torch.empty, torch._C._acc.create_empty_tensor
 
 
@@ -30,7 +31,7 @@ def host_of(storage: UntypedStorage) -> UntypedStorage:
 
 def device_storage(host: UntypedStorage) -> UntypedStorage:
     storage = _storage_at(host.data_ptr(), NPU, host.nbytes())
-    storage.host = _bytes_of(host)  # type: ignore[attr-defined]
+    storage.host = _bytes_of(host)
     return storage
 
 
@@ -67,7 +68,7 @@ def plain_to_device(x: Tensor) -> Tensor:
     """`to_device`, for a tensor that is known to need none of its checks."""
     result, host = _without_memory(x.shape, x.dtype), x.untyped_storage()
     storage = result.untyped_storage()
-    storage._swap_data_ptr_(_storage_at(host.data_ptr(), NPU, host.nbytes()))
+    _swap_memory(storage, _storage_at(host.data_ptr(), NPU, host.nbytes()))
     storage.host = x  # type: ignore[attr-defined]
     if x.storage_offset() or result.stride() != x.stride():
         _lay_out(result, storage, x)
@@ -103,8 +104,8 @@ def set_storage(x: Tensor, storage: UntypedStorage, offset: int, shape: list[int
 
 def _move(storage: UntypedStorage, host: UntypedStorage) -> None:
     """Every view of the storage goes along."""
-    storage._swap_data_ptr_(_storage_at(0, NPU, 0))  # torch swaps only with an empty storage, or one of the same size
-    storage._swap_data_ptr_(device_storage(host))
+    _swap_memory(storage, _storage_at(0, NPU, 0))  # torch swaps only with an empty storage, or one of the same size
+    _swap_memory(storage, device_storage(host))
     storage.host = _bytes_of(host)  # type: ignore[attr-defined]
 
 

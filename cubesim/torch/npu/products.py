@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cubesim.errors import invalid
-from cubesim.formats.arrays import as_array, format_of
+from cubesim.formats.arrays import as_array, bits_of, format_of
 from cubesim.formats.catalog import E8M0, FLOAT32, INT4, INT8, INT32, UINT8, Format
 from cubesim.formats.mx import BLOCK_SIZE, MXArray
 from cubesim.ops.compose import operator
@@ -32,10 +32,10 @@ def is_microscaled(scale: Tensor | None, dtype: Any) -> bool:
     return scale is not None and scale.dtype == torch.float8_e8m0fnu
 
 
-def microscaled(x: np.ndarray, scales: Tensor | None, axis: int) -> MXArray:
+def microscaled(x: np.ndarray, scales: Any, axis: int) -> MXArray:
     if scales is None:
         raise invalid("microscaled operands need the scales of both sides")
-    scale_bytes = as_array(scales.view(torch.uint8), "the scales")
+    scale_bytes = bits_of(as_array(scales, "the scales"))
     if scale_bytes.ndim == x.ndim and scale_bytes.shape[axis] * BLOCK_SIZE >= x.shape[axis]:
         return MXArray.from_block_scales(x, scale_bytes, axis)
     paired = scale_bytes.shape[-3:]
@@ -44,9 +44,10 @@ def microscaled(x: np.ndarray, scales: Tensor | None, axis: int) -> MXArray:
     )
 
 
-def written_format(output: Format, scale: np.ndarray) -> Format:
+def written_format(output: Format, scale: np.ndarray | None) -> Format:
     """Fixpipe saturates to uint8 if its words say so, whatever the type of the tensor that it writes to."""
-    return UINT8 if output == INT8 and scale.dtype == np.uint64 and not are_signed(scale).any() else output
+    is_unsigned = scale is not None and scale.dtype == np.uint64 and not are_signed(scale).any()
+    return UINT8 if output == INT8 and is_unsigned else output
 
 
 def stored_as(output: Format, written: Format) -> Stored:
@@ -62,30 +63,29 @@ def npu_quant_matmul(
 ) -> Lowering:  # fmt: skip
     refuse_unmodelled(y_scale=y_scale)
     for name, x in (("x1", x1), ("x2", x2)):
-        if not 2 <= x.ndim <= 6 or min(x.shape[-1], x.shape[-2] if x.stride(-1) > 1 else x.shape[-1]) > _MAX_LAST_AXIS:
+        if not 2 <= x.ndim <= 6 or x.shape[-1 if x.stride(-1) == 1 else -2] > _MAX_LAST_AXIS:
             raise invalid(f"{name} must have 2 to 6 axes, the last at most {_MAX_LAST_AXIS}, got {tuple(x.shape)}")
     if group_sizes and len(group_sizes) != 3:
         raise invalid(f"group_sizes must be [m, n, k], got {group_sizes}")
     rows, columns, group_size = group_sizes or (0, 0, 0)
     a, b = elements(x1, "x1", x1_dtype), elements(x2, "x2", x2_dtype)
     output = INT8 if output_dtype is None else format_named(output_dtype, "output_dtype")
-    options: dict[str, Any] = {"chip": settings.chip, "out_dtype": output, "finish": stored_as(output, output)}
-    if is_microscaled(scale, scale_dtype):
+    b_scale = None if is_microscaled(scale, scale_dtype) else scale_or_words(scale, "scale")
+    written = written_format(output, b_scale)
+    options: dict[str, Any] = {"chip": settings.chip, "out_dtype": written, "finish": stored_as(output, written)}
+    if b_scale is None:
         refuse_unmodelled(offset=offset)
         refuse_unless("a microscaled group size", group_size, 0, BLOCK_SIZE)
         return one_call(mx_matmul, microscaled(a, pertoken_scale, -1), microscaled(b, scale, -2), bias, **options)
     if output == INT32:  # the accumulators themselves
         refuse_unmodelled(offset=offset, pertoken_scale=pertoken_scale)
         return one_call(quant_matmul, a, b, bias, kernel="stock", **options)
-    b_scale = scale_or_words(scale, "scale")
     if (format_of(a, "x1"), format_of(b, "x2")) == (INT8, INT4):
         if offset is None:
             raise invalid("int8 by int4 needs an offset: 8 times the sum of each dequantised column")
         options["correction"] = offset
     else:
         b_scale = with_offset(b_scale, offset, output)
-    written = written_format(output, b_scale)
-    options |= {"out_dtype": written, "finish": stored_as(output, written)}
     if group_size:
         options |= {"group_size": group_size, "block_size": max(rows, columns, 1)}
     return one_call(quant_matmul, a, b, bias, a_scale=pertoken_scale, b_scale=b_scale, kernel="stock", **options)
@@ -116,7 +116,11 @@ def npu_weight_quant_batchmatmul(
     if bias is not None and bias.dtype != (wanted := x.dtype if x.dtype == torch.float16 else torch.float32):
         raise invalid(f"bias must be {wanted} for {x.dtype} x, got {bias.dtype}")
     b = elements(weight, "weight", weight_dtype)
-    options = {"b_scale": antiquant_scale, "b_offset": antiquant_offset, "group_size": antiquant_group_size or None}
+    options: dict[str, Any] = {
+        "b_scale": antiquant_scale,
+        "b_offset": antiquant_offset,
+        "group_size": antiquant_group_size or None,
+    }
     if quant_scale is not None:
         words = int8_words(quant_scale, quant_offset, "quant_scale")
         return one_call(requantised_matmul, x, b, bias, words, chip=settings.chip, **options)

@@ -43,7 +43,7 @@ def repair_storages() -> None:
         part = host_of(storage)[index]
         return device_storage(part) if isinstance(index, slice) else part
 
-    UntypedStorage.__new__ = staticmethod(create)  # type: ignore[assignment]
+    UntypedStorage.__new__ = staticmethod(create)  # type: ignore[method-assign]
     on_device("new", lambda storage: device_storage(UntypedStorage()))
     on_device("resize_", resize_storage)
     on_device("__getitem__", item)
@@ -103,4 +103,4 @@ def repair_compile() -> None:
 def repair_printing() -> None:
     """Torch would format the values on the device, in float64."""
     original = torch._tensor_str._tensor_str
-    torch._tensor_str._tensor_str = lambda self, indent: original(self.cpu() if self.is_npu else self, indent)
+    torch._tensor_str._tensor_str = lambda self, indent: original(self.cpu() if _is_npu(self.device) else self, indent)

@@ -34,7 +34,7 @@ class DeviceGenerator(torch.Generator):
     """A CPU generator that passes for one of the device."""
 
     def __new__(cls) -> "DeviceGenerator":
-        return super().__new__(cls, "cpu")
+        return super().__new__(cls)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

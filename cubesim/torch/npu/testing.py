@@ -55,7 +55,7 @@ class TestCase(unittest.TestCase):
         if off > limit * a.size:
             self.fail(message or f"result error: {off} of {a.size} differ by over {limit}, and up to {error.max():g}")
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self, x: Any, y: Any, prec: Any = None, message: str = "", allow_inf: bool = False, exact_dtype: Any = None
     ) -> None:
         """Numbers may differ by `prec`, also inside tensors and containers."""
@@ -84,7 +84,7 @@ class TestCase(unittest.TestCase):
         else:
             super().assertEqual(x, y, message)
 
-    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:  # type: ignore[override]
+    def assertNotEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:
         with self.assertRaises(AssertionError, msg=message or "they are equal"):
             self.assertEqual(x, y, prec)
 

@@ -178,6 +178,22 @@ def test_each_way_to_list_groups():
     assert_near(found[1], x[:, :8].double() @ w[1, :8].double())
 
 
+def test_quantised_groups():
+    a, b, scale, per_token = integers(6, 64), integers(2, 64, 16), torch.rand(2, 16), torch.rand(6)
+    options = {"group_list": torch.tensor([2, 6]), "group_type": 0, "split_item": 3, "output_dtype": torch.bfloat16}
+    wanted = torch.cat([rows.double() @ b[at].double() * scale[at] for at, rows in enumerate(a.split([2, 4]))])
+    found = run("grouped_matmul", [a], [b], scale=[scale], per_token_scale=[per_token], **options)
+    assert_near(*found, wanted * per_token[:, None])
+    options["output_dtype"] = None
+    assert_near(*run("grouped_matmul", [a.half()], [packed(b)], antiquant_scale=[scale.half()], **options), wanted)
+    (x, x_scale), (w, w_scale) = (
+        run("dynamic_mx_quant", each.half(), axis=axis, dst_type=292, chip="950") for each, axis in ((a, -1), (b, -2))
+    )
+    options |= {"output_dtype": torch.float32, "scale_dtype": 293, "chip": "950"}
+    wanted = torch.cat([rows.double() @ b[at].double() for at, rows in enumerate(a.split([2, 4]))])
+    assert_near(*run("grouped_matmul", [x], [w], scale=[w_scale], per_token_scale=[x_scale], **options), wanted)
+
+
 X, Q = torch.ones(2, 64).half(), torch.ones(1, 2, 4, 16).half()
 
 

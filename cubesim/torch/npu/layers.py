@@ -9,11 +9,11 @@ from torch._C import DispatchKey, _len_torch_dispatch_stack
 from torch.library import Library
 
 from cubesim.torch.attention import MAX_HEAD_SIZE, scaled_dot_product_attention
-from cubesim.torch.functions import is_one_product
 from cubesim.torch.npu.definition import uncompiled
 from cubesim.torch.npu.kernels import AUTOGRAD_KEY, KEY, on_the_host
 from cubesim.torch.npu.memory import NPU, plain_to_device, to_host
 from cubesim.torch.npu.state import Device
+from cubesim.torch.shortcuts import is_one_product
 
 _CONVOLUTIONS = """
     _conv_depthwise2d conv_depthwise3d _slow_conv2d_forward slow_conv3d_forward slow_conv_transpose2d

@@ -30,6 +30,8 @@ _aten = torch.ops.aten
 class Choosing(Dispatcher):
     """Takes the choice of this name wherever a call offers it. With None it takes none, and lists those `offered`."""
 
+    binds_linears = False
+
     def __init__(self, settings: Settings, choice: str | None, row_parallel: tuple[str, ...]) -> None:
         super().__init__(Trace(settings, measures=False))
         self.offered: dict[str, None] = {}

@@ -1,7 +1,7 @@
 """Below autograd, where every forward and backward operator passes: send what the table has to the chip."""
 
 from collections.abc import Callable
-from operator import add, is_, mul, sub
+from operator import add, mul, sub
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,15 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import to_tensor
 from cubesim.ops.compose import Composition
-from cubesim.ops.matmul.dense import MAX_RANK
 from cubesim.ops.plan import Call, Operator, intercepting
 from cubesim.torch.distances import Unrounded
 from cubesim.torch.gradients import STAND_INS
+from cubesim.torch.linear import bind_linear
 from cubesim.torch.quantised import WeightCache, quantised_linear
 from cubesim.torch.report import ComputedBy
 from cubesim.torch.routes import LINEAR, Kind, Route, is_exact, left_to_torch, name_of, obstacle, route_of
 from cubesim.torch.shadows import is_followed
-from cubesim.torch.table import Lowering, OperatorCall
+from cubesim.torch.table import TABLE, Lowering, OperatorCall
 from cubesim.torch.tensors import FLOATS, HALVES, is_dense, tensors_in, written_tensors
 from cubesim.torch.trace import Trace
 
@@ -44,6 +44,7 @@ class Dispatcher(TorchDispatchMode):
     """Runs torch's operators on CPU tensors under the trace's settings. One serves one thread."""
 
     supports_higher_order_operators = True
+    binds_linears = True  # whether a linear layer may go past `simulate` and `prepare`
     # Set by the "npu" device, which hands `run` the CPU tensors that its own stand for.
     detour: ClassVar[Callable[["Dispatcher", Any, Arguments, Keywords], Any] | None] = None
 
@@ -85,7 +86,27 @@ class Dispatcher(TorchDispatchMode):
 
     def run_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The same result as from the operators that torch would call, for contiguous operands of one float type."""
-        return self.simulate(_LINEAR, LINEAR, (x, weight, bias), {})
+        trace, shadows, args = self.trace, self.trace.shadows, (x, weight, bias)
+        bound = (
+            self.binds_linears
+            and self.log is None
+            and self.role in (None, "linear")
+            and bind_linear(trace.settings, *args)
+        )
+        if not bound:
+            return self.simulate(_LINEAR, LINEAR, args, {})
+        result, local = bound.run(*args), None
+        if shadows is not None:
+            wide = shadows.substitute(args)
+            if wide and wide[1] is weight and wide[2] is bias and result.numel() <= _FEW_ROWS * weight.shape[0]:
+                *local, accumulated = bound.references([x.double(), wide[0]], weight, bias)
+                shadows.attach(result, accumulated)
+            else:
+                local = self._follow(
+                    _LINEAR, LINEAR, args, {}, result, TABLE["aten::linear"].lower(trace.settings, *args)
+                )
+        trace.add("linear", ComputedBy.CHIP, [result], local, [bound.plan])
+        return result
 
     def needs_exact_operators(self) -> bool:
         """Whether it has anything to do for the copies, casts, adds and multiplies that torch computes."""
@@ -167,7 +188,14 @@ class Dispatcher(TorchDispatchMode):
             self._in_cubesim = False
         if self.log is not None:
             self.log += [Simulated(name_of(func), *each) for each in zip(lowering.calls, results, strict=True)]
-        trace.add(role or route.label, ComputedBy.CHIP, tensors_in([result]), local, calls, entry.claims)
+        trace.add(
+            role or route.label,
+            ComputedBy.CHIP,
+            tensors_in([result]),
+            local,
+            [call.plan for call in calls],
+            entry.claims,
+        )
         return result
 
     def _follow(
@@ -178,14 +206,9 @@ class Dispatcher(TorchDispatchMode):
         assert shadows is not None and entry is not None
         if entry.on_cube and route.name != "lerp":
             # cubesim's references read 16-bit weights as they are, where torch would need a float64 copy.
-            settings, wide = self.trace.settings, shadows.substitute(args)
-            if wide is None:
-                local = accumulated = _references(lowering)
-            elif route is LINEAR and all(map(is_, args[1:], wide[1:])) and _has_few_rows(args[0]):
-                (both,) = _references(entry.lower(settings, torch.stack((args[0], wide[0])), *args[1:]))
-                local, accumulated = [both[0]], [both[1].clone()]
-            else:
-                local, accumulated = _references(lowering), _references(entry.lower(settings, *wide, **kwargs))
+            local = accumulated = _references(lowering)
+            if shadow_args := shadows.substitute(args):
+                accumulated = _references(entry.lower(self.trace.settings, *shadow_args, **kwargs))
             for x, value in zip(tensors_in([result]), accumulated, strict=True):
                 shadows.attach(x, value)
             return local
@@ -212,10 +235,6 @@ def as_tensors(result: Any) -> Any:
 def _references(lowering: Lowering) -> list[Tensor]:
     calls: list[Call] = lowering.prepare()
     return tensors_in([lowering.finish(*(as_tensors(call.reference()) for call in calls))])
-
-
-def _has_few_rows(x: Tensor) -> bool:
-    return x.ndim < MAX_RANK and x.shape[:-1].numel() <= _FEW_ROWS
 
 
 def _unrounded(route: Route, args: Arguments, kwargs: Keywords) -> list[Any] | None:

@@ -24,7 +24,7 @@ from cubesim.torch.attention import scaled_dot_product_attention
 from cubesim.torch.autocast import cast_floats, following_the_npu
 from cubesim.torch.dispatch import Dispatcher
 from cubesim.torch.routes import is_exact
-from cubesim.torch.shortcuts import AS_OPERATOR, are_plain, is_one_product, is_view
+from cubesim.torch.shortcuts import AS_OPERATOR, VIEWS, are_plain, is_one_product, is_view
 from cubesim.torch.tensors import is_dense
 
 # Python functions that run layers: a backward pass does so when it recomputes a checkpoint.
@@ -41,6 +41,7 @@ _LAYERS = _RUN_LAYERS | _LINEARS | _ATTENTIONS | _MATMULS | _ADDMMS | {torch.lst
 _COPIES = {getattr(Tensor, name) for name in ("reshape", "contiguous", "__getitem__", "to", "float", "type_as", "neg")}
 _ARITHMETIC = {getattr(Tensor, name): name for name in ("add", "sub", "mul", "pow")}
 _EXACT = {*_COPIES, torch.cat, *_ARITHMETIC}
+_SHORTCUTS = {*_EXACT, *AS_OPERATOR, *VIEWS}
 
 
 class Layers(TorchFunctionMode):
@@ -59,8 +60,10 @@ class Layers(TorchFunctionMode):
             self._weights.add(args[0].untyped_storage())  # to know its views: under inference_mode they have no base
         if torch.is_autocast_enabled("cpu"):
             return _call(func, args, kwargs)
-        if "out" in kwargs or not _can_skip_dispatcher():
+        if func not in _SHORTCUTS or "out" in kwargs or not _can_skip_dispatcher():
             return func(*args, **kwargs)
+        if func in VIEWS:
+            return _unseen(func, args, kwargs)
         if func in self._exact:
             name = _ARITHMETIC.get(func)
             if name is None or (not kwargs and len(args) == 2 and is_exact(name, args, kwargs)):

@@ -23,7 +23,7 @@ AtenCall: TypeAlias = tuple[Any, tuple[Any, ...], dict[str, Any]]
 _aten = torch.ops.aten
 _NUMBERS = (int, float)
 _BASIC_INDICES = {slice, int, NoneType, EllipsisType}
-_VIEWS = {getattr(Tensor, name) for name in ("view", "transpose", "permute", "unsqueeze", "squeeze", "expand", "split")}
+VIEWS = {getattr(Tensor, name) for name in ("view", "transpose", "permute", "unsqueeze", "squeeze", "expand", "split")}
 
 
 def are_plain(tensors: Iterable[Any]) -> bool:
@@ -46,10 +46,10 @@ def is_one_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def is_view(func: Any, args: tuple[Any, ...]) -> bool:
-    """Whether the call is sure to return its first argument's own memory."""
+    """Whether a call that may copy is sure to return its first argument's own memory."""
     if func is Tensor.__getitem__:
         return _BASIC_INDICES.issuperset(map(type, args[1] if type(args[1]) is tuple else args[1:]))
-    return func in _VIEWS or (func is Tensor.reshape and is_dense(args[0]) and args[0].is_contiguous())
+    return func is Tensor.reshape and is_dense(args[0]) and args[0].is_contiguous()
 
 
 def _unary(op: Any, x: Any = None, /, *others: Any, inplace: bool = False, **keywords: Any) -> AtenCall | None:

@@ -13,7 +13,7 @@ from cubesim.errors import CubeSimError, invalid
 from cubesim.formats.arrays import tensors_in_tensors_out, to_tensor
 from cubesim.formats.catalog import Format
 from cubesim.hardware.evidence import Claim
-from cubesim.ops.plan import Call, Operator, Plan
+from cubesim.ops.plan import Operator, Plan
 from cubesim.report.metrics import Metrics, measure
 from cubesim.torch.distances import Distances, Unrounded, distances
 from cubesim.torch.modules import ModuleTracker
@@ -117,7 +117,7 @@ class Trace:
         computed_by: ComputedBy,
         outputs: list[Tensor],
         local: Sequence[Tensor | Unrounded] | None,
-        calls: Sequence[Call] = (),
+        plans: Sequence[Plan] = (),
         claims: tuple[Claim, ...] = (),
     ) -> None:
         """Note one operation. `local` has its outputs in float64 on the operands that it had, if not the twins'."""
@@ -128,14 +128,14 @@ class Trace:
             return
         place = self.modules.locate()
         if shadows is not None:
-            format = _narrowest(calls[0].plan) if len(calls) == len(outputs) == 1 else None
+            format = _narrowest(plans[0]) if len(plans) == len(outputs) == 1 else None
             # The later outputs of a forward operator are statistics, such as a mean near 0, that it saves.
             several = operation.startswith("foreach") or place[1]
             for at, x in enumerate(outputs if several else outputs[:1]):
                 if x.is_floating_point() and (twin := shadows.find(x)) is not None:
                     found = distances(x, local[at] if local else twin, twin, format)
                     worst = worst.joined(found) if worst else found
-        self._tally(place, operation, computed_by, worst, calls, claims)
+        self._tally(place, operation, computed_by, worst, plans, claims)
 
     def run_own_operator(self, operator: Operator[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run and note one of cubesim's operators that the user's code calls."""
@@ -156,7 +156,7 @@ class Trace:
                 worst = distances(output, local, accumulated, _narrowest(call.plan))
             if isinstance(output, Tensor):
                 shadows.attach(output, to_tensor(accumulated))
-        self._tally(self.modules.locate(), f"cubesim.{operator.__name__}", ComputedBy.CHIP, worst, [call], ())
+        self._tally(self.modules.locate(), f"cubesim.{operator.__name__}", ComputedBy.CHIP, worst, [call.plan], ())
         return result
 
     def _tally(
@@ -165,7 +165,7 @@ class Trace:
         operation: str,
         computed_by: ComputedBy,
         worst: Distances | None,
-        calls: Sequence[Call],
+        plans: Sequence[Plan],
         claims: tuple[Claim, ...],
     ) -> None:
         module, backward = place
@@ -176,10 +176,10 @@ class Trace:
             tally.worst = tally.worst.joined(worst) if tally.worst else worst
             if worst.overflows and self._first_overflow is None:
                 self._first_overflow = key
-        for call in calls:
-            if call.plan.claims != tally.claims:
-                tally.claims = call.plan.claims
-                self._claims.update(dict.fromkeys(call.plan.claims + claims))
+        for plan in plans:
+            if plan.claims != tally.claims:
+                tally.claims = plan.claims
+                self._claims.update(dict.fromkeys(plan.claims + claims))
 
 
 def _first(result: Any) -> Any:

@@ -100,7 +100,7 @@ def linear(
     x, w = as_array(x, "x"), as_array(w, "w")
     bias = None if bias is None else as_array(bias, "bias")
     options = Options.parse(cube_math_type, chip, out_dtype, schedule)
-    planned = _plan_linear((x.shape, x.dtype), (w.shape, w.dtype), signature(bias), options)
+    planned = plan_linear((x.shape, x.dtype), (w.shape, w.dtype), signature(bias), options)
     return _call(planned, x[None] if x.ndim == 1 else x, w.T, bias)
 
 
@@ -117,7 +117,7 @@ def _call(planned: PlannedProduct, a: np.ndarray, b: np.ndarray, bias: np.ndarra
 
 
 @lru_cache(maxsize=512)
-def _plan_linear(x: Signature, w: Signature, bias: Signature | None, options: Options) -> PlannedProduct:
+def plan_linear(x: Signature, w: Signature, bias: Signature | None, options: Options) -> PlannedProduct:
     if len(w[0]) != 2 or x[0][-1:] != w[0][1:] or len(x[0]) > MAX_RANK:
         raise invalid(f"x must be [..., k] with up to {MAX_RANK} axes and w [n, k], got shapes {x[0]} and {w[0]}")
     if bias is not None and bias[0] != w[0][:1]:

@@ -9,18 +9,20 @@ import numpy as np
 
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array, format_of
-from cubesim.formats.blocks import Chunk, blocks, chunks
+from cubesim.formats.blocks import Chunk, blocks, chunks, round_up
 from cubesim.formats.catalog import FLOAT32, FLOAT64
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
 from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, TorchFused, Unfused, Unlucky
-from cubesim.ops.attention.geometry import Sequences, by_head, shifted
+from cubesim.ops.attention.geometry import Sequences, Tile, by_head, shifted
 from cubesim.ops.attention.heads import gradient_products
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands, check_operands
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Roles, Route
+
+_MOST_SUM_BYTES = 24 << 20  # for the sums of dk and dv on one thread; beyond it the keys take several passes
 
 
 class AttentionGradients(NamedTuple):
@@ -78,7 +80,12 @@ def attention_backward(
     def gradients(steps: Device | Exact) -> AttentionGradients:
         forward = saved if all(x is not None for x in saved) else steps.forward()
         out, *rows = (own if x is None else x for x, own in zip(saved, forward, strict=True))
-        results = AttentionGradients(*(np.zeros(shape, steps.format.dtype) for shape in shapes))
+        dtype = steps.format.dtype
+        # A tile of the output is read for the last time before its dq is written, so our own can make room.
+        is_spare = output is None and (out.shape, out.dtype) == (shapes[0], dtype)
+        results = AttentionGradients(
+            out if is_spare else np.zeros(shapes[0], dtype), np.zeros(shapes[1], dtype), np.zeros(shapes[2], dtype)
+        )
         by_query = ByQuery(
             *map(geometry.grouped, (grad_output, out, results.dq)), *map(geometry.grouped_statistic, rows)
         )
@@ -125,29 +132,46 @@ def _tasks(operands: Operands) -> Iterator[tuple[Sequences, Chunk]]:
 def _run_heads(
     steps: Device | Exact, sequences: Sequences, heads: Chunk, by_query: ByQuery, dk: np.ndarray, dv: np.ndarray
 ) -> None:
-    operands = steps.operands
-    geometry, (tile_queries, tile_keys) = operands.geometry, steps.tile
+    geometry, (tile_queries, tile_keys) = steps.operands.geometry, steps.tile
     tiles = [
         geometry.tile(sequences, (*heads, head, queries))
         for head in blocks(geometry.group, 1)
         for queries in blocks(sequences.queries, tile_queries)
     ]
-    of_keys = (*tiles[0].rows[:2], shifted(slice(0, sequences.keys), sequences.first_key))
-    key_sums, value_sums = (np.zeros(x[of_keys].shape, steps.sums) for x in (dk, dv))
-    for tile in tiles:
-        rows = ByQuery(*(x[tile.rows] for x in by_query))
-        q, dy = steps.operand(operands.q[tile.rows]), steps.operand(rows.grad_output)
-        deltas, query_sums = steps.row_products(dy, steps.operand(rows.output)), np.zeros(q.shape, steps.sums)
-        seen = tile.weighed_by(tile.queries, operands.pipeline.kernel.zero_hidden_rows)
-        for keys in blocks(seen.stop, tile_keys)[seen.start // tile_keys :]:
-            if abandoned():
-                return
-            k, v = (steps.operand(x) for x in operands.keys_and_values(tile, keys))
-            weights = steps.weights(tile, keys, q, k, rows)
-            p, ds = steps.factors(weights, steps.product(dy, v[:, :, None].swapaxes(-1, -2)), deltas)
+    dk, dv = (x[(*tiles[0].rows[:2], shifted(slice(0, sequences.keys), sequences.first_key))] for x in (dk, dv))
+    in_place = dk.dtype == steps.sums
+    key_bytes = (dk.size + dv.size) // sequences.keys * np.dtype(steps.sums).itemsize
+    most_keys = sequences.keys if in_place else max(_MOST_SUM_BYTES // key_bytes, 1)
+    for keys in blocks(sequences.keys, round_up(most_keys, tile_keys))[::-1]:
+        gradients = dk[:, :, keys], dv[:, :, keys]
+        sums = gradients if in_place else [np.zeros(x.shape, steps.sums) for x in gradients]
+        for tile in tiles:
+            _run_tile(steps, tile, ByQuery(*(x[tile.rows] for x in by_query)), keys, *sums)
+        steps.finish(sums[0], steps.operands.scale, gradients[0])
+        steps.finish(sums[1], 1.0, gradients[1])
+        del sums
+
+
+def _run_tile(
+    steps: Device | Exact, tile: Tile, rows: ByQuery, summed: slice, key_sums: np.ndarray, value_sums: np.ndarray
+) -> None:
+    """Add the tile's terms for the keys `summed`. With the first of those, which come last, it also makes its dq."""
+    operands, tile_keys, makes_dq = steps.operands, steps.tile[1], summed.start == 0
+    q, dy = steps.operand(operands.q[tile.rows]), steps.operand(rows.grad_output)
+    deltas, query_sums = steps.row_products(dy, steps.operand(rows.output)), np.zeros(q.shape, steps.sums)
+    seen = tile.weighed_by(tile.queries, operands.pipeline.kernel.zero_hidden_rows)
+    stop = seen.stop if makes_dq else min(seen.stop, summed.stop)
+    for keys in blocks(stop, tile_keys)[max(seen.start, summed.start) // tile_keys :]:
+        if abandoned():
+            return
+        k, v = (steps.operand(x) for x in operands.keys_and_values(tile, keys))
+        weights = steps.weights(tile, keys, q, k, rows)
+        p, ds = steps.factors(weights, steps.product(dy, v[:, :, None].swapaxes(-1, -2)), deltas)
+        if makes_dq:
             steps.add(query_sums, steps.product(ds, k[:, :, None]))
-            steps.add(key_sums[:, :, None, keys], steps.product(ds.swapaxes(-1, -2), q))
-            steps.add(value_sums[:, :, None, keys], steps.product(p.swapaxes(-1, -2), dy))
+        if keys.start < summed.stop:
+            own = shifted(keys, -summed.start)
+            steps.add(key_sums[:, :, None, own], steps.product(ds.swapaxes(-1, -2), q))
+            steps.add(value_sums[:, :, None, own], steps.product(p.swapaxes(-1, -2), dy))
+    if makes_dq:
         steps.finish(query_sums, operands.scale, rows.dq)
-    steps.finish(key_sums, operands.scale, dk[of_keys])
-    steps.finish(value_sums, 1.0, dv[of_keys])

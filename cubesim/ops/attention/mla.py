@@ -153,11 +153,20 @@ class _Latent(NamedTuple):
     @np.errstate(all="ignore")
     def exact(self, scale: float, formula: Formula = softmax_times_values) -> np.ndarray:
         out = allocate(self.q.shape, FLOAT64)
-        most_tokens = REFERENCE_SCORES // max(self.kv_lengths, default=1) // max(out.shape[1], 1)
-        for sequence, tasks in groupby(self.tokens(most_tokens), lambda task: task[0]):
-            k, v = self.keys_and_values(sequence)
-            for _, tokens, _ in tasks:
-                out[tokens] = formula(product(self.queries(tokens), k.T) * scale, v)[0]
+        for sequence, tasks in groupby(self.tokens(len(out)), lambda task: task[0]):
+            count, ((_, tokens, _),) = self.kv_lengths[sequence], tasks
+            # The true softmax can be put together from parts of the keys. A faulty one has to see them all.
+            most_keys = min(count, _GATHERED_KEYS) if formula is softmax_times_values else count
+            own, logs = out[tokens], np.empty((*out[tokens].shape[:2], 1))
+            most_tokens = max(REFERENCE_SCORES // max(most_keys, out.shape[2]) // max(out.shape[1], 1), 1)
+            for keys in blocks(count, most_keys):
+                k, v = self.keys_and_values(sequence, keys)
+                for rows in blocks(len(own), most_tokens):
+                    values, peaks, totals = formula(product(self.queries(shifted(rows, tokens.start)), k.T) * scale, v)
+                    if keys.start:
+                        _join(own[rows], logs[rows], values, peaks + np.log(totals))
+                    else:
+                        own[rows], logs[rows] = values, peaks + np.log(totals)
         return out
 
     def heads(self, scale: float) -> Iterator[Head]:
@@ -223,6 +232,13 @@ def _tasks(splits: list[list[int]], most_tokens: int) -> Iterator[tuple[int, sli
             stop = start + len(list(run))
             yield from ((sequence, slice(first, min(first + step, stop)), count) for first in range(start, stop, step))
             start = stop
+
+
+def _join(outputs: np.ndarray, logs: np.ndarray, more_outputs: np.ndarray, more_logs: np.ndarray) -> None:
+    """Update exact outputs, and the logarithms of their softmax's sums, with those of more keys."""
+    whole = np.logaddexp(logs, more_logs)
+    outputs[...] = outputs * np.exp(logs - whole) + more_outputs * np.exp(more_logs - whole)
+    logs[...] = whole
 
 
 def _merge(states: list[OnlineSoftmax], chip: Chip) -> np.ndarray:

@@ -13,7 +13,7 @@ from cubesim.formats.arguments import check_broadcasts_to
 from cubesim.formats.arrays import allocate, format_of
 from cubesim.formats.blocks import ALL, Chunk, chunks, part
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
-from cubesim.formats.convert import cast, convert, widen
+from cubesim.formats.convert import convert, widen
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.jit.values import F64, Value
 from cubesim.ops.matmul.dense import Options, plan_matmul, prepare_matmul
@@ -23,6 +23,7 @@ from cubesim.ops.plan import Call, Plan
 from cubesim.ops.precision import HALVES, CubeMathType, Steps, launched, narrowing, promote
 from cubesim.ops.products import Product
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
+from cubesim.ops.vector.call import rounded_number
 
 _ROLES = Roles(factors=("a", "b"), addends=("c",), scales=("alpha", "beta"))
 _EPSILON = 2.0**-23  # alpha and beta count as 0 or 1 within this
@@ -54,7 +55,7 @@ class ScaledSum:
         self.output = self.plain.plan.format
         self.promoted = promote(format_of(self.a, "a"), format_of(self.b, "b"))
         self.c_format = launched(format_of(self.c, "c"))
-        self.beta32, self.alpha32 = cast(self.beta, FLOAT32), cast(self.alpha, FLOAT32)
+        self.beta32, self.alpha32 = (rounded_number(x.tobytes(), FLOAT32) for x in (self.beta, self.alpha))
         self.reads_c = not _near(self.beta32, 0)
 
     def has_no_product(self) -> bool:

@@ -20,7 +20,7 @@ from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import Operand, as_number
 from cubesim.ops.vector.quantize import OTHER_ROUNDINGS, saturating_steps
 from cubesim.ops.vector.reductions import reduce_max, reduce_min
-from cubesim.ops.vector.rowwise import RowKernel, Rows, float32_plan, shortened_lengths
+from cubesim.ops.vector.rowwise import ChosenRows, RowKernel, Rows, float32_plan, shortened_lengths
 
 _SMALLEST_SCALE = 1e-12  # of the 910B's asymmetric form
 _SYMMETRIC = Roles(scales=("smooth",), outputs=("codes", "scales"), determined=True, approximate=1)
@@ -193,8 +193,8 @@ def _plan(
     return plan, quantizer, quantizer.kernel(Rows.along(plan.shape, -1), operands, chip)
 
 
-def _smoothing(x: np.ndarray, smooth: np.ndarray, group_ends: Any) -> np.ndarray:
-    """One row, or an array of x's shape."""
+def _smoothing(x: np.ndarray, smooth: np.ndarray, group_ends: Any) -> Any:
+    """One row, or one for each of x's."""
     if group_ends is None:
         if smooth.shape != x.shape[-1:]:
             raise invalid(f"smooth must have one value per column, shape {x.shape[-1:]}, got {smooth.shape}")
@@ -208,7 +208,8 @@ def _smoothing(x: np.ndarray, smooth: np.ndarray, group_ends: Any) -> np.ndarray
     counts: np.ndarray = np.diff(ends.astype(np.int64), prepend=0)
     if (counts < 0).any() or counts.sum() != rows:
         raise invalid(f"group_ends must rise to x's {rows} rows, as np.cumsum(sizes) does; got {ends}")
-    return smooth.repeat(counts, 0).reshape(x.shape)
+    groups = np.arange(len(ends), dtype=np.min_scalar_type(len(ends)))
+    return ChosenRows(smooth, groups.repeat(counts).reshape(x.shape[:-1]))
 
 
 def _extremes(x: np.ndarray, smooth: np.ndarray | None = None) -> dict[str, np.ndarray]:

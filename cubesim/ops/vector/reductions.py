@@ -14,7 +14,7 @@ from cubesim.engine.sums import Operation
 from cubesim.engine.vector_math import VectorUnit, apply, vector_unit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array
-from cubesim.formats.blocks import blocks, chunks, part
+from cubesim.formats.blocks import ALL, blocks, ceil_div, chunks, part
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import widen
 from cubesim.formats.rounding import Conversion
@@ -134,11 +134,24 @@ class _Reduction(NamedTuple):
         return out
 
     def _in_pieces(self, rows: Rows, x: np.ndarray) -> np.ndarray:
-        flat = rows.last(x).reshape(-1, rows.length)
-        plain = self._replace(divisor=None, steps=(), format=FLOAT32)
-        pieces = [flat[:, piece] for piece in blocks(rows.length, _LONGEST_PIECE)]
-        totals = np.hstack([plain.run(Rows.along(piece.shape, 1), piece) for piece in pieces])
-        return self.run(Rows.along(totals.shape, 1), totals)
+        plain, spans = self._replace(divisor=None, steps=(), format=FLOAT32), blocks(rows.length, _LONGEST_PIECE)
+        totals = allocate((*rows.others, len(spans)), FLOAT32)
+        for chunk in chunks(rows.others, weight=_LONGEST_PIECE):
+            for at, span in enumerate(spans):
+                piece = _flattened(rows.last(x)[chunk], len(chunk), span)
+                totals[(*chunk, slice(at, at + 1))] = plain.run(Rows.along(piece.shape, -1), piece)
+        return self.run(Rows.along(totals.shape, -1), totals)
+
+
+def _flattened(x: np.ndarray, axis: int, span: slice) -> np.ndarray:
+    """A span of the axes from `axis` on, taken as one. Little more than the span is copied."""
+    before, inner = (ALL,) * axis, math.prod(x.shape[axis + 1 :])
+    first, stop = span.start // inner, ceil_div(span.stop, inner)
+    if inner <= _LONGEST_PIECE:
+        covering = x[(*before, slice(first, stop))].reshape(*x.shape[:axis], (stop - first) * inner)
+        return covering[..., span.start - first * inner : span.stop - first * inner]
+    spans = {i: slice(max(span.start - i * inner, 0), min(span.stop - i * inner, inner)) for i in range(first, stop)}
+    return np.concatenate([_flattened(x[(*before, i)], axis, each) for i, each in spans.items()], -1)
 
 
 class _Planned(NamedTuple):

@@ -78,6 +78,22 @@ class Rows(NamedTuple):
         return np.moveaxis(x, self.axes, range(-len(self.axes), 0))
 
 
+@dataclass(frozen=True)
+class ChosenRows:
+    """The input `table[choices]`, which is made only a chunk at a time."""
+
+    table: np.ndarray
+    choices: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.choices.shape, self.table.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.table.dtype
+
+
 class RowKernel:
     """A program on rows of one shape. Its inputs and results have that shape, or `rows.kept`, or serve every row."""
 
@@ -90,7 +106,7 @@ class RowKernel:
     def run(self, *inputs: np.ndarray) -> Any:
         """The result, or a tuple if there are several."""
         outputs = [allocate(*result) for result in self._results]
-        if self._rows_are_last and all(x.flags.c_contiguous for x in inputs):
+        if self._rows_are_last and all(type(x) is not ChosenRows and x.flags.c_contiguous for x in inputs):
             self.program.run(self._count, *inputs, *outputs)
         else:
             for count, parts, targets in self._chunks(inputs, outputs, _GATHERED_ELEMENTS):
@@ -131,10 +147,14 @@ class RowKernel:
         rows, slots = self.rows, self.program.inputs
         for chunk in chunks(rows.others, weight=rows.length, limit=limit):
             index: Any = (*chunk, ...)
-            parts = [
-                x if slot.extent in _SHARED else rows.last(x)[index] for x, slot in zip(inputs, slots, strict=True)
-            ]
+            parts = [_part(rows, x, slot, index) for x, slot in zip(inputs, slots, strict=True)]
             yield math.prod([each.stop - each.start for each in chunk]), parts, [rows.last(x)[index] for x in outputs]
+
+
+def _part(rows: Rows, x: Any, slot: Slot, index: Any) -> np.ndarray:
+    if isinstance(x, ChosenRows):
+        return x.table.take(x.choices[index], 0)
+    return x if slot.extent in _SHARED else rows.last(x)[index]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cubesim import CubeSimError, attention, attention_backward
+from cubesim.ops.attention import backward
 from tests.ops.attention.data import lists, normal
 from tests.oracles import attention as model
 from tests.oracles import exact as oracle
@@ -93,3 +94,12 @@ ROWS = np.ones((1, 2, 4), np.float32)
 def test_refusals(grad_output, saved, message):
     with pytest.raises(CubeSimError, match=message):
         attention_backward(grad_output, X, X, X, **saved)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": (600, 0)}])
+def test_several_passes_over_the_keys_change_no_bit(options, monkeypatch):
+    operands = normal(np.random.default_rng(0), *[(1, 2, 5, 4)] * 2, *[(1, 1, 1300, 4)] * 2)
+    whole = attention_backward(*operands, **options)
+    monkeypatch.setattr(backward, "_MOST_SUM_BYTES", 1)
+    for gradient, expected in zip(attention_backward(*operands, **options), whole, strict=True):
+        oracle.assert_same(gradient, expected)

@@ -107,3 +107,10 @@ def test_the_reference_takes_float64():
 def test_refusals(call, message):
     with pytest.raises(CubeSimError, match=message):
         call()
+
+
+def test_the_reference_joins_parts_of_the_keys(monkeypatch):
+    operands = *normal(np.random.default_rng(0), (3, 2, 8), (3, 2, 4), (4, 16, 8), (4, 16, 4)), [[2, 0, 3]], [41]
+    whole = mla.reference(*operands, q_lengths=[3])
+    monkeypatch.setattr("cubesim.ops.attention.mla._GATHERED_KEYS", 10)
+    np.testing.assert_allclose(mla.reference(*operands, q_lengths=[3]), whole, rtol=0, atol=1e-14)

@@ -223,3 +223,9 @@ X = np.ones((4, 6), np.float16)
 def test_refusals(call, message):
     with pytest.raises(CubeSimError, match=message):
         call()
+
+
+def test_long_rows_over_strided_axes_sum_as_their_copies_do(monkeypatch):
+    monkeypatch.setattr(reductions, "_LONGEST_PIECE", 128)
+    x = normal(50, 7, 3, 2, dtype="fp32").T
+    exact.assert_same(vector.sum(x, (1, 2, 3)), vector.sum(x.reshape(2, -1)))

@@ -162,6 +162,11 @@ def mistakes(
         yield from page_mistakes(arguments["block_table"], len(operands.k))
     if operands.pages or geometry.layout != "TND":
         yield from length_mistakes(geometry.kv_lengths, geometry.padded_keys)
+    else:
+        from_start = np.concatenate([np.arange(length) for length in geometry.kv_lengths])
+        if len(from_start) == len(arguments["k"]):
+            misread = {name: np.asarray(arguments[name])[from_start] for name in "kv"}
+            yield Mistake("wrong_offset", "Every sequence reads its keys from the first one's start", misread)
     yield from _score_mistakes(operands, arguments)
     if geometry.layout in ("BNSD", "BSND") and not operands.pages and min(geometry.q_shape[1:3]) > 1:
         yield _other_layout(attention, geometry.layout, arguments)

@@ -155,6 +155,11 @@ def test_a_tail_tile_that_takes_its_fractals_at_the_wrong_stride():
     assert_named("wrong_stride", "Runs of a", product(np.vstack([a[:32], misread]), b), matmul, a, b)
 
 
+def test_alpha_that_scales_the_addend_too():
+    c = normal("fp16", 96, 128, std=8)
+    assert_named("wrong_scale", "addend 1.5 times", 1.5 * (SUMS + c), cubesim.addmm, c, A, B, alpha=1.5)
+
+
 def test_nans_in_the_padding_of_some_rows():
     assert_named("k_padding", "NaN", replaced(SUMS, [3, 4, 21, 50, 77], np.nan), matmul, A, B)
 
@@ -162,6 +167,8 @@ def test_nans_in_the_padding_of_some_rows():
 def test_an_empty_group_keeps_the_accumulator_of_the_one_before():
     device = grouped_matmul(A, B, [120, 120, 200], axis="k")[[0, 0, 2]]
     assert_named("uncleared_accumulator", "empty sum", device, grouped_matmul, A, B, [120, 120, 200], axis="k")
+    device[1] = normal("fp16", 96, 128)
+    assert_named("unwritten_output", "empty sum", device, grouped_matmul, A, B, [120, 120, 200], axis="k")
 
 
 def test_the_wrong_expert():
@@ -188,6 +195,10 @@ X, W = normal("fp16", 2, 40, 9, 9), normal("fp16", 20, 40, 3, 3)
 def test_k_ranges_of_convolutions_are_channels_and_taps(op, w, dropped, words):
     options = {"stride": 2, "padding": 1}
     assert_named("dropped_k_range", words, op(X, replaced(w, dropped, 0), **options), op, X, w, **options)
+
+
+def test_an_input_row_between_two_tiles_is_not_loaded():
+    assert_named("wrong_padding", "Rows 4:5 of x", conv2d(replaced(X, np.s_[:, :, 4], 0), W), conv2d, X, W)
 
 
 def test_old_data_in_a_convolution_s_padding():

@@ -63,6 +63,15 @@ def test_an_unknown_formula_is_told_from_noise():
     assert_named(None, "grow with the values", widen(vector.gelu(X)) * (1 + widen(Y) / 8), vector.gelu, X)
 
 
+def test_faults_of_an_activation_s_steps():
+    x, wide = np.float32(X), widen(X)
+    assert_named("missing_step", "unchanged", replaced(vector.gelu(x), np.s_[:, 192:], x), vector.gelu, x)
+    assert_named("output_precision", "about 1", wide * np.float16(vector.sigmoid(x)), vector.silu, x)
+    with np.errstate(all="ignore"):
+        powers = np.exp(2 * np.float32(20 * x))
+        assert_named("intermediate_overflow", "above about 4", (powers - 1) / (powers + 1), vector.tanh, 20 * x)
+
+
 def test_lerp_faults():
     weight = np.float16(0.75)
     assert_named("swapped_operands", "exchanged", lerp(Y, X, weight), lerp, X, Y, weight)
@@ -84,6 +93,7 @@ W = normal("fp16", 200, 64, std=0.1)
     [
         ("missing_scale", "vector.rms_norm", (X, np.ones_like(GAMMA), W)),
         ("dropped_k_range", "cubesim.matmul", (X, GAMMA, replaced(W, np.s_[192:], 0))),
+        ("stale_buffer", "cubesim.matmul", (X, GAMMA, W[np.r_[:64, :64, 128:200]])),
         ("swapped_operands", "vector.swiglu", (X, GAMMA, np.roll(W, 32, 1))),
     ],
     ids=named,

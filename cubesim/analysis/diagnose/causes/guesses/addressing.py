@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Guess, misreading, operands
+from cubesim.analysis.diagnose.causes.hypothesis import runs
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.blocks import round_up
 from cubesim.ops.invocation import Invocation
 from cubesim.report.display import counted
 
+_MOST_ROWS = 130
 _ALIGNMENTS = (8, 16, 32, 64, 128, 256, 512)
 
 
@@ -101,9 +104,23 @@ def stale_tiles(invocation: Invocation) -> Iterator[Guess]:
                 yield replace(guess(explanation, _shifted, shift), freedom=4)
 
 
-def _zeroed(ks: slice, x: np.ndarray) -> np.ndarray:
+def missing_halos(invocation: Invocation) -> Iterator[Guess]:
+    """A row of an image that two tiles share was taken for padding."""
+    roles = invocation.call.roles
+    images = [name for name, layout in zip(roles.factors, roles.layouts, strict=False) if layout == "image"]
+    for buffer in (each for each in operands(invocation) if each.name in images[:1] and roles.image_rank > 1):
+        height = buffer.array.shape[-2]
+        periodic = [
+            slice(start, None, step) for step in (2, 4, 8, 16, 32) if 2 * step <= height for start in (step - 1, step)
+        ]
+        for rows in (*periodic, *(slice(row, row + 1) for row in range(min(height, _MOST_ROWS)))):
+            explanation = f"Rows {runs(np.arange(height)[rows])} of {buffer.name} were taken for padding"
+            yield replace(buffer.guess(Cause.WRONG_PADDING, explanation, _zeroed, np.s_[..., rows, :]), freedom=8)
+
+
+def _zeroed(index: tuple[Any, ...], x: np.ndarray) -> np.ndarray:
     copy = x.copy()
-    bits_of(copy)[..., ks] = 0
+    bits_of(copy)[index] = 0
     return copy
 
 
@@ -118,7 +135,7 @@ def short_sums(invocation: Invocation) -> Iterator[Guess]:
             ranges |= {(block * size, (block + 1) * size) for size in TILE_SIZES for block in (0, 1)}
         for start, stop in sorted((start, stop) for start, stop in ranges if 0 < stop - start < k and stop <= k):
             words = f"The terms of k = {start}:{stop} of {k}" if factors else f"Columns {start}:{stop} of {buffer.name}"
-            absent = partial(buffer.with_elements, _zeroed, slice(start, stop))
+            absent = partial(buffer.with_elements, _zeroed, np.s_[..., start:stop])
             yield Guess(Cause.DROPPED_K_RANGE, f"{words} are missing", absent, freedom=4)
             if factors:
                 yield Guess(

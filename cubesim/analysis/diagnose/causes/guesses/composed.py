@@ -11,16 +11,18 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, Guesses, buffers_of
-from cubesim.analysis.diagnose.causes.mismatch import spread
+from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, spread
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import format_of
+from cubesim.formats.blocks import blocks
 from cubesim.formats.catalog import BFLOAT16, FLOAT16
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.compose.variants import Step, steps
 from cubesim.ops.invocation import Invocation
+from cubesim.ops.products import Product, dots
 
-_WITNESSES, _MOST_CALLS = 64, 8
+_WITNESSES, _MOST_CALLS, _MOST_BLOCKS = 64, 8, 16
 
 
 def in_each_step(composition: Invocation, family: Guesses) -> Iterator[Guess]:
@@ -92,6 +94,47 @@ def step_results(invocation: Invocation) -> Iterator[Guess]:
         )
 
 
+def step_blocks(invocation: Invocation) -> Iterator[Guess]:
+    """Faults of single K blocks and tiles. They cannot be solved for behind later steps, so each is tried."""
+    call, k = invocation.call, invocation.plan.depth
+    if not call.products or len(call.roles.factors) != 2 or call.roles.outputs or len(call.plan.shape) < 2:
+        return
+
+    def with_blocks(lost: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        assert call.products
+        sums = np.array(widen((call.accumulators or call.run)()), order="C")
+        for product in (each for each in call.products() if isinstance(each, Product) and each.k == k):
+            place = product.place(sums)
+            a, b = product.left(np.arange(place.shape[0])), product.right(np.arange(place.shape[1]))
+            place += dots(a[:, left], b[:, right]) - dots(a[:, lost], b[:, lost])
+        return sums
+
+    def with_tile_before(size: int, axis: int) -> np.ndarray:
+        sums = widen((call.accumulators or call.run)())
+        return sums + np.roll(sums, size, axis)
+
+    for size in (size for size in TILE_SIZES if 1 < k / size <= _MOST_BLOCKS):
+        for block in blocks(k, size):
+            own, words = np.arange(block.start, block.stop), f"k = {block.start}:{block.stop}"
+            yield Guess(
+                Cause.DROPPED_K_RANGE,
+                f"The products of {words} are missing",
+                run=partial(with_blocks, own, own[:0], own[:0]),
+                freedom=8,
+            )
+            for used in (own + shift * size for shift in (-1, -2, 1, 2)):
+                for name, sides in zip(call.roles.factors, ((used, own), (own, used)), strict=True):
+                    if 0 <= used[0] < k:
+                        explanation = f"The block from k = {used[0]} of {name} was multiplied in place of {words}"
+                        inside = used < k
+                        run = partial(with_blocks, own, *(each[inside] for each in sides))
+                        yield Guess(Cause.STALE_BUFFER, explanation, run=run, freedom=8)
+    for axis, line in ((-1, "columns"), (-2, "rows")):
+        for size in (size for size in TILE_SIZES if size < call.plan.shape[axis]):
+            explanation = f"The result of {size} {line} back was still in the accumulator"
+            yield Guess(Cause.UNCLEARED_ACCUMULATOR, explanation, run=partial(with_tile_before, size, axis), freedom=4)
+
+
 def _cause_of_skipping(invocation: Invocation, kept: Buffer) -> Cause:
     """By what the step does to the operand that it keeps: it may multiply it by another, or add one."""
     others = [x for name, x in invocation.arguments.items() if name != kept.name and isinstance(x, np.ndarray | float)]
@@ -121,6 +164,8 @@ def _at(composition: Invocation, step: Step, guess: Guess, change: Callable[[], 
 def _like(right: Any, wrong: Any) -> Any:
     """A step's wrong result in the shapes and dtypes that the next steps expect."""
     if isinstance(right, tuple):
+        if not isinstance(wrong, tuple):
+            return right
         parts = [_like(*pair) for pair in zip(right, wrong, strict=True)]
         return right._make(parts) if hasattr(right, "_make") else tuple(parts)
     if not isinstance(right, np.ndarray):

@@ -70,7 +70,7 @@ def output_layouts(mismatch: Mismatch) -> Iterator[Guess]:
         yield Guess(cause, explanation, run=partial(_stored_as, layout, expected, usual))
         if blocked and usual != 16:
             yield Guess(cause, f"{explanation}, with C0 = 16", run=partial(_stored_as, layout, expected, 16))
-    for first in range(expected.ndim - 2):
+    for first in range(expected.ndim - (1 if image_rank else 2)):
         for stored in (True, False):
             cause = Cause.WRONG_BATCH if first + 3 < expected.ndim and not image_rank else Cause.TRANSPOSED_OUTPUT
             yield Guess(

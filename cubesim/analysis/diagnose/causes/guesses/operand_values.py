@@ -1,22 +1,18 @@
 """Guesses that the right elements were read, but taken for other values."""
 
-from collections import ChainMap
 from collections.abc import Iterator
 from functools import partial
-from itertools import combinations, permutations, product
-from typing import Any
+from itertools import combinations
 
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, operands, with_all
 from cubesim.formats.arrays import bits_of, format_of
-from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import BFLOAT16, E1M2, E2M1, E4M3, E5M2, FLOAT16, FLOAT32, Format, Rounding
 from cubesim.formats.convert import cast, convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
-from cubesim.ops.traits import Arguments
 
 _LOOKALIKES = {FLOAT16: BFLOAT16, BFLOAT16: FLOAT16, E4M3: E5M2, E5M2: E4M3, E2M1: E1M2, E1M2: E2M1}
 _USUAL_LIMITS = (1, 3, 4, 5, 6, 7, 8, 10, 16, 20, 30, 50)
@@ -25,12 +21,6 @@ NARROWINGS = {
     "rounded to bfloat16": Conversion(BFLOAT16),
     "truncated to bfloat16": Conversion(BFLOAT16, Rounding.TRUNCATE),
     "truncated to float16": Conversion(FLOAT16, Rounding.TRUNCATE),
-}
-# The order of eight nibbles in a word, as weight packers and unpackers for vector units have it.
-_NIBBLE_ORDERS = {
-    "reversed": (7, 6, 5, 4, 3, 2, 1, 0),
-    "interleaved": (0, 2, 4, 6, 1, 3, 5, 7),
-    "de-interleaved": (0, 4, 1, 5, 2, 6, 3, 7),
 }
 
 
@@ -92,7 +82,6 @@ def clamps(invocation: Invocation) -> Iterator[Guess]:
 
 def encodings(invocation: Invocation) -> Iterator[Guess]:
     numbers = [each for each in operands(invocation) if each.array.dtype != bool]
-    yield from _nibbles([each for each in numbers if _format(each).bits == 4])
     for buffer in (each for each in numbers if _format(each).is_integer and _format(each).signed):
         name, bits = buffer.name, _format(buffer).bits
         zeros = partial(buffer.with_elements, np.zeros_like)
@@ -140,46 +129,6 @@ def _taken_for(other: Format, x: np.ndarray) -> np.ndarray:
     return cast(x.view(other.dtype), x.dtype)
 
 
-def _nibbles(buffers: list[Buffer]) -> Iterator[Guess]:
-    ways = {"along its rows": -1, "down its columns": -2}
-    matrices = [each for each in buffers if each.array.ndim > 1]
-
-    def swapped(swaps: list[tuple[Buffer, str]]) -> Arguments:
-        return dict(ChainMap(*(dict(buffer.with_elements(_reordered, (1, 0), ways[way])) for buffer, way in swaps)))
-
-    options = [[None, *((each, way) for way, axis in ways.items() if -axis <= each.array.ndim)] for each in buffers]
-    for choice in product(*options):
-        if swaps := [each for each in choice if each]:
-            names = " and ".join(f"{buffer.name} ({way})" for buffer, way in swaps)
-            explanation = f"The two nibbles of each byte were swapped in {names}"
-            yield Guess(Cause.SWAPPED_NIBBLES, explanation, partial(swapped, swaps))
-    for buffer, (way, other) in product(matrices, permutations(ways)):
-        name, axis, guess = buffer.name, ways[way], partial(buffer.guess, Cause.PACKING_AXIS)
-        if not buffer.array.shape[-1] % 2 and not buffer.array.shape[-2] % 2:
-            yield guess(f"Operand {name} was packed {way}, but unpacked {other}", _repacked, axis)
-        for words, order in _NIBBLE_ORDERS.items():
-            yield guess(f"Each eight nibbles of {name} ({way}) were {words}", _reordered, order, axis)
-        length = buffer.array.shape[axis]
-        for size in (size for size in dict.fromkeys((length, 32, 64, 128)) if 2 < size <= length and not size % 2):
-            halves, run = np.arange(size).reshape(-1, 2).T.reshape(-1), f"Of each {size} elements of {name} ({way})"
-            yield guess(f"{run}, the low nibbles were unpacked first", _reordered, halves, axis)
-            yield guess(f"{run}, the first half was packed into the low nibbles", _reordered, np.argsort(halves), axis)
-
-
-def _reordered(order: Any, axis: int, x: np.ndarray) -> np.ndarray:
-    """Each run of `len(order)` elements along an axis in that order. Zeros complete the last run."""
-    runs = in_blocks(np.moveaxis(bits_of(x), axis, -1), len(order))[..., order]
-    return np.moveaxis(runs.reshape(*runs.shape[:-2], -1)[..., : x.shape[axis]], -1, axis).view(x.dtype)
-
-
-def _repacked(axis: int, x: np.ndarray) -> np.ndarray:
-    """Packed in pairs along `axis`, with the bytes then taken as pairs along the other one."""
-    *batch, height, width = x.shape
-    if axis == -2:
-        return x.reshape(*batch, height // 2, 2, width).swapaxes(-1, -2).reshape(x.shape)
-    return x.reshape(*batch, height // 2, width, 2).swapaxes(-1, -2).reshape(x.shape)
-
-
 def exchanges(invocation: Invocation) -> Iterator[Guess]:
     plain = [each for each in buffers_of(invocation) if isinstance(each.argument, np.ndarray)]
     for each in (each for each in plain if each.is_float and len(plain) > 1 and not invocation.call.roles.factors):
@@ -187,6 +136,9 @@ def exchanges(invocation: Invocation) -> Iterator[Guess]:
         yield each.guess(
             Cause.STALE_BUFFER, f"Operand {each.name} was read as zeros, as if before it was loaded", np.zeros_like
         )
+    for each in (each for each in plain if each.array.shape == invocation.plan.shape and each.is_float):
+        explanation = f"Operand {each.name} was passed on unchanged"
+        yield Guess(Cause.MISSING_STEP, explanation, run=partial(np.asarray, each.array))
     for first, second in combinations(plain, 2):
         x, y = first.array, second.array
         if (x.shape, x.dtype) == (y.shape, y.dtype):

@@ -8,7 +8,15 @@ from itertools import chain
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.guesses import addressing, composed, layouts, operand_values, scales, sparse
+from cubesim.analysis.diagnose.causes.guesses import (
+    addressing,
+    composed,
+    layouts,
+    nibbles,
+    operand_values,
+    scales,
+    sparse,
+)
 from cubesim.analysis.diagnose.causes.guesses.guess import Guess, Guesses, buffers_of
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch
@@ -19,6 +27,7 @@ from cubesim.ops.rivals import other_settings
 from cubesim.ops.traits import Mistake
 
 _OF_VALUES: tuple[Guesses, ...] = (
+    nibbles.packings,
     operand_values.encodings,
     operand_values.precisions,
     scales.mx_scales,
@@ -32,6 +41,7 @@ _OF_VALUES: tuple[Guesses, ...] = (
 _OF_PLACES: tuple[Guesses, ...] = (
     layouts.operand_layouts,
     addressing.batches,
+    addressing.missing_halos,
     operand_values.exchanges,
     addressing.strides,
     addressing.offsets,
@@ -52,7 +62,7 @@ def own_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
 def common_mistakes(mismatch: Mismatch, faint: bool) -> Iterator[Hypothesis]:
     common = _OF_VALUES if faint else _OF_VALUES + _OF_PLACES
     of_call = common if mismatch.products else (*common, addressing.short_sums)
-    guesses = _guesses(mismatch.invocation, of_call, (addressing.short_sums, _settings, *common))
+    guesses = _guesses(mismatch.invocation, of_call, (addressing.short_sums, composed.step_blocks, _settings, *common))
     return (each.hypothesis(mismatch) for each in guesses)
 
 

@@ -59,6 +59,7 @@ STATISTICAL: tuple[Solver, ...] = (
     values.other_function,
     residual.foreign_terms,
     residual.foreign_keys,
+    residual.rounding_noise,
     residual.empty_sums,
     residual.foreign_values,
 )

@@ -103,6 +103,26 @@ def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:
         yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, support=support)
 
 
+def rounding_noise(patch: Patch) -> Iterator[Hypothesis]:
+    """An operator of several steps errs as if some of them were rounded to 16 bits, though no tried one gives it."""
+    mismatch = patch.mismatch
+    if mismatch.invocation is None or mismatch.roles.determined or mismatch.format.bits < 16:
+        return
+    if patch.product and mismatch.invocation.call.tape is None and not is_scaled(mismatch.invocation):
+        return  # a plain sum has no other steps
+    sizes = np.maximum(abs(patch.unrounded), np.median(abs(patch.unrounded)))
+    errors = ((patch.device - patch.unrounded) / sizes)[patch.wrong]
+    if len(errors) < FEWEST_VALUES or not np.isfinite(errors).all() or patch.wrong.mean() < 0.1:
+        return
+    typical, largest = np.percentile(abs(errors), [50, 99])
+    # Rounding errors differ from each element to the next, and none stands far out.
+    erratic = rms(np.diff(errors)) > rms(errors) / 2 and largest < 16 * typical
+    if erratic and 2.0**-14 < typical < 2.0**-7 + np.median(patch.spacing / sizes):
+        explanation = f"The errors are those of steps that keep about {-math.log2(typical) - 1:.0f} bits"
+        support = "They are erratic and bounded, as rounding errors are; which step it is was not found."
+        yield Hypothesis(Cause.OUTPUT_PRECISION, explanation, support=support)
+
+
 def empty_sums(patch: Patch) -> Iterator[Hypothesis]:
     if not patch.matrix.k:
         support = "There are no products that could have given its values."

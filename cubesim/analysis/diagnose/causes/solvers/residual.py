@@ -60,7 +60,9 @@ def _only_added(patch: Patch) -> float:
         return 0
     error, sums = patch.error - patch.error.mean(), patch.total - patch.total.mean()
     lean, doubt = (error * sums).sum() / np.square(error).sum(), rms(sums) / rms(error) / math.sqrt(error.size)
-    return float(0.5 / doubt) if abs(lean) <= max(4 * doubt, 0.1) else 0
+    drowned = rms(error) > rms(sums) * math.sqrt(error.size) / 8  # then nothing shows whether they are there
+    slope = (error * sums).sum() / np.square(sums).sum()
+    return float(0.5 / doubt) if abs(lean) <= max(4 * doubt, 0.1) and slope > -0.5 and not drowned else 0
 
 
 def foreign_terms(patch: Patch) -> Iterator[Hypothesis]:

@@ -12,7 +12,7 @@ import numpy as np
 from cubesim.analysis.diagnose.closeness import Closeness, Failure
 from cubesim.analysis.diagnose.grading import UNIT
 from cubesim.analysis.diagnose.groups import as_matrices
-from cubesim.analysis.diagnose.magnitudes import term_magnitudes
+from cubesim.analysis.diagnose.magnitudes import can_cancel, term_magnitudes
 from cubesim.analysis.diagnose.noise import Allowance, Errors, count_errors
 from cubesim.analysis.diagnose.subject import (
     Choice,
@@ -73,8 +73,9 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
     if not count_errors(closeness.device_errors):
         return passing(within)
     closeness.admit(errors.simulated)
-    if (failure := closeness.failure()) and roles.summands:
-        closeness.allow(_with_sizes(allowance, invocation, shaped))
+    if (failure := closeness.failure()) and can_cancel(invocation.call):
+        with suppress(CubeSimError):  # a function may take another path on other values
+            closeness.allow(_with_sizes(allowance, invocation, shaped))
         failure = closeness.failure()
     if not failure:
         return as_close("the simulation")

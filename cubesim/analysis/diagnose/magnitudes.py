@@ -9,7 +9,7 @@ import numpy as np
 from cubesim.formats.arrays import as_array, bits_of, format_of
 from cubesim.formats.catalog import Format
 from cubesim.formats.codec import decode
-from cubesim.formats.convert import allocate_like, convert_value
+from cubesim.formats.convert import allocate_like, cast, convert_value, widen
 from cubesim.formats.mx import MXArray
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Exact
@@ -17,7 +17,11 @@ from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import get_chip
 from cubesim.jit.elementwise import elementwise
 from cubesim.jit.values import Value, where
+from cubesim.ops.compose.replay import ChangedReplay
+from cubesim.ops.compose.tape import Entry
 from cubesim.ops.invocation import Invocation
+from cubesim.ops.plan import Call, Plan
+from cubesim.ops.traits import Roles
 from cubesim.report.metrics import is_finite
 
 _NAN_SCALE = 255
@@ -31,11 +35,31 @@ def product_magnitudes(invocation: Invocation) -> np.ndarray:
     return np.atleast_1d((accumulators or sizes.reference)())
 
 
+def can_cancel(call: Call) -> bool:
+    """Whether it names terms that may be far larger than its result; for a function, whether an activation does."""
+    if call.tape is None:
+        return bool(call.roles.summands)
+    return any(entry.roles and _is_activation(entry.roles, entry.plan) for entry in call.tape.entries)
+
+
 def term_magnitudes(invocation: Invocation) -> np.ndarray:
-    """The same in float64, for any call that names its factors or its summands."""
-    roles = invocation.call.roles
+    """The same in float64, for a call that names its factors or `can_cancel`."""
+    roles, tape = invocation.call.roles, invocation.call.tape
+    if tape is not None:
+        return widen(np.atleast_1d(invocation.pick(ChangedReplay(tape, _magnitudes_of_activation).run()))).copy()
     names = (*roles.factors, *roles.summands, *roles.addends, *roles.scales)
     return np.atleast_1d(_of_sizes(invocation, names, keep_specials=False).reference())
+
+
+def _is_activation(roles: Roles, plan: Plan | None) -> bool:
+    """Such as GELU, whose 1 + tanh cancels in the negative tail."""
+    return bool(roles.summands and roles.approximate and plan and plan.depth <= 1)
+
+
+def _magnitudes_of_activation(_entry: Entry, step: Invocation) -> Any:
+    if not _is_activation(step.call.roles, step.plan):
+        return step.run()
+    return cast(term_magnitudes(step), step.plan.format).reshape(step.plan.shape)
 
 
 def _of_sizes(invocation: Invocation, names: tuple[str, ...], keep_specials: bool) -> Invocation:

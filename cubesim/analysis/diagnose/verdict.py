@@ -68,7 +68,7 @@ def diagnose_parts(invocation: Invocation, read: Callable[[list[Part]], list[Any
                 )
     if not diagnoses:
         raise CubeSimError("device_output is required, got None", Status.PARAM_NULLPTR)
-    worst = max(diagnoses, key=lambda diagnosis: _SEVERITY.index(diagnosis.verdict))
+    worst = max(diagnoses, key=lambda each: (_SEVERITY.index(each.verdict), bool(each.faults and each.cause)))
     others = ", ".join(f"{each.part} is {each.verdict}" for each in diagnoses if each is not worst)
     return replace(worst, remarks=(*worst.remarks, f"Of the other results, {others}.")) if others else worst
 

@@ -133,3 +133,13 @@ def test_nothing_passes_for_being_as_wrong_as_a_simulation_that_lost_everything(
     x = normal("bf16", 500)
     assert diagnose(normal("bf16", 500, seed=1) / 2, round_trip, x).verdict == "unjudged"
     assert diagnose(x, round_trip, x).verdict == "rounding"
+
+
+def test_an_activation_inside_a_function_may_cancel_in_its_tail():
+    def gated(x, y):
+        return vector.mul(vector.gelu(x), y)
+
+    x, y = 8 * normal("fp32", 40, 64), normal("fp32", 40, 64, seed=1)
+    by_tanh = x / 2 * (1 + np.tanh(np.float32(np.sqrt(2 / np.pi)) * (x + np.float32(0.044715) * x**3)))
+    assert diagnose(by_tanh * y, gated, x, y).verdict == "rounding"
+    assert diagnose((by_tanh + np.float32(1e-4)) * y, gated, x, y).verdict == "bug"

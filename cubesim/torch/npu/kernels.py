@@ -84,6 +84,8 @@ class Kernel:
         device = self._device
         if self._name.startswith("gelu"):
             device.follow_compatible_mode()
+        if self._name.startswith("convolution") and not args[1].numel():  # no channels, and so no arithmetic
+            return self._op(*args, **kwargs)
         try:
             with device.drawing() if self._draws else nullcontext():
                 return dispatcher.run(self._op, args, kwargs)

@@ -59,6 +59,7 @@ def test_the_cpus_own_convolutions_go_to_the_chip():
     x, w, out = halves(1, 4, 5, 5), halves(4, 2, 3, 3), torch.empty(0).half().npu()
     torch._C._nn.slow_conv_transpose2d(x.npu(), w.npu(), 3, stride=2, out=out)
     assert torch.equal(out.cpu(), cubesim.conv_transpose2d(x, w, stride=2))
+    assert not functional.conv2d(x.npu()[:, :0], w.npu()[:, :0]).numel()
 
 
 def test_switches_change_the_arithmetic(monkeypatch):

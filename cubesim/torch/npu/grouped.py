@@ -69,7 +69,7 @@ def npu_grouped_matmul(
         raise invalid("cubesim models microscaled groups of rows, with one weight tensor")
 
     written = written_format(output, by_weight["b_scale"][0] if b_scale else None)
-    options = {"axis": "k" if group_type == 2 else "m", "counts": True, "out_dtype": written}
+    options: dict[str, Any] = {"axis": "k" if group_type == 2 else "m", "counts": True, "out_dtype": written}
     options |= {"cube_math_type": settings.matmul, "chip": settings.chip}
     products = _products(rows, a_scale, sizes, by_weight, is_stacked)
     calls = (OperatorCall(grouped_matmul, (), _with_scales(each, is_mx) | options) for each in products)

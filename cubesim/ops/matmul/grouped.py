@@ -1,5 +1,6 @@
 """Grouped matmul: consecutive ranges of M, or of K, are products of their own."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubesim.engine.dense import multiply
 from cubesim.engine.dynamic_schedule import ScheduleLike, get_schedule
 from cubesim.engine.schedules import Plain, Schedule, Slices
 from cubesim.errors import invalid
@@ -22,7 +24,7 @@ from cubesim.ops.matmul.mx import dequantized, prepare_mx
 from cubesim.ops.matmul.product import PRODUCT_WITH_BIAS, signature
 from cubesim.ops.matmul.variants import k_orders, other_math_types
 from cubesim.ops.plan import Call, Operator, Plan
-from cubesim.ops.precision import HALVES
+from cubesim.ops.precision import HALVES, as_start
 from cubesim.ops.products import Label, Product
 from cubesim.ops.quant.matmul import ROLES, quant_matmul, unquantized_matmul
 from cubesim.ops.quant.variants import other_kernels
@@ -30,6 +32,7 @@ from cubesim.ops.traits import Arguments, Mistake
 
 # With this many groups for each thread, whole groups are shared out instead of the tiles of each.
 _GROUPS_PER_THREAD = 4
+_LEAST_SHARED_WORK = 1 << 19  # multiply-adds of a group; with fewer, threads only wait for each other's Python
 _BYTES_AT_ONCE = 16 << 20  # of results on their way to the output, over all threads
 
 
@@ -94,6 +97,8 @@ def grouped_matmul(
         )
     else:
         prepare = partial(_prepare_plain, groups, options)
+        if order == Plain() and groups.along_m and groups.a.shape[1] > 1:
+            return _GroupedCall(groups, prepare, order, False).call()._replace(run=partial(_run_plain, groups, options))
     return _GroupedCall(groups, prepare, order, bool(count_empty_groups)).call()
 
 
@@ -103,6 +108,41 @@ def _prepare_plain(groups: Groups, options: Options, piece: _Piece) -> Call:
         bias = np.zeros(b.shape[1], np.int32 if format_of(a, "a").is_integer else np.float32)
     planned = plan_matmul(signature(a), signature(b), signature(bias), options._replace(schedule=piece.order))
     return planned.call(a, b, bias, piece.out)
+
+
+def _run_plain(groups: Groups, options: Options) -> np.ndarray:
+    """Groups of M in one pass each, which share a recipe. Preparing each would cost more than a row's product."""
+    a, b, bias = groups.operands(0, ALL)
+    planned = plan_matmul(signature(a), signature(b), signature(bias), options._replace(schedule=Plain()))
+    starts, out = as_start(groups.bias, planned.start_steps, planned.recipe), _output(groups, planned.plan.format)
+
+    def fill(index: int) -> None:
+        if groups.sizes[index]:
+            rows, start = groups.spans[index], None if starts is None else starts[index]
+            multiply(planned.recipe, groups.a[rows], groups.b[index], start, out[rows])
+
+    _for_each_group(groups, fill)
+    return out
+
+
+def _output(groups: Groups, format: Format) -> np.ndarray:
+    out = allocate(groups.shape, format)
+    if groups.along_m:
+        bits_of(out)[groups.spans[-1].stop :] = 0
+    return out
+
+
+def _shares_out_groups(groups: Groups) -> bool:
+    rows, values = max(groups.sizes), math.prod(groups.b.shape[-2:] if groups.along_m else groups.shape[1:])
+    return rows * values >= _LEAST_SHARED_WORK and sum(groups.sizes) >= _GROUPS_PER_THREAD * thread_count() * rows
+
+
+def _for_each_group(groups: Groups, fill: Callable[[int], None]) -> None:
+    if _shares_out_groups(groups):
+        for_each(len(groups.spans), fill)
+    else:
+        for index in range(len(groups.spans)):
+            fill(index)
 
 
 def _prepare_mx(groups: Groups, options: Options, piece: _Piece) -> Call:
@@ -167,9 +207,8 @@ class _GroupedCall:
 
     def _compute(self, format: Format, result: Callable[[Call], Any]) -> np.ndarray:
         groups, orders = self.groups, list(self._schedules())
-        out = allocate(groups.shape, format)
-        in_parallel = sum(groups.sizes) >= _GROUPS_PER_THREAD * thread_count() * max(groups.sizes)
-        row_bytes = max(out.shape[-1], 1) * out.itemsize * (thread_count() if in_parallel else 1)
+        out = _output(groups, format)
+        row_bytes = max(out.shape[-1], 1) * out.itemsize * (thread_count() if _shares_out_groups(groups) else 1)
 
         def fill(index: int) -> None:
             place = out[groups.place(index)]
@@ -181,13 +220,7 @@ class _GroupedCall:
                 if not np.may_share_memory(values, target):
                     bits_of(target)[...] = bits_of(values)
 
-        if groups.along_m:
-            bits_of(out)[groups.spans[-1].stop :] = 0
-        if in_parallel:
-            for_each(len(orders), fill)
-        else:
-            for index in range(len(orders)):
-                fill(index)
+        _for_each_group(groups, fill)
         return out
 
     def _products(self) -> Iterator[Product]:

@@ -14,12 +14,11 @@ from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import FLOAT16, Format
 from cubesim.formats.convert import cast
-from cubesim.formats.mx import BLOCK_SIZE, MXArray
+from cubesim.formats.mx import BLOCK_SIZE, MXArray, prepare_mx_quantize
 from cubesim.hardware.chip import INTEGER_KINDS, Chip
 from cubesim.ops.matmul.dense import matmul
 from cubesim.ops.matmul.mx import mx_matmul
 from cubesim.ops.quant.matmul import quant_matmul
-from cubesim.ops.vector.casts import mx_quantize
 from cubesim.ops.vector.dynamic_quant import dynamic_quant
 from cubesim.torch.settings import Quantisation, Settings
 from cubesim.torch.table import Lowering, one_call
@@ -108,4 +107,5 @@ def _in_mx(rows: np.ndarray, format: Format, scale_alg: int) -> MXArray:
     # The quantiser refuses some short or odd K. Zeros change neither a scale nor a sum.
     padding = -rows.shape[1] % BLOCK_SIZE if rows.shape[1] else BLOCK_SIZE
     padded = np.pad(rows, ((0, 0), (0, padding))) if padding else rows
-    return mx_quantize.prepare(padded, format, scale_alg=scale_alg).run()
+    _, run = prepare_mx_quantize(padded, format, -1, BLOCK_SIZE, scale_alg, "even", dst_type_max=0, max_low_bound=0)
+    return run()

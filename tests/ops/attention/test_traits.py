@@ -80,8 +80,8 @@ def test_each_mistake_changes_the_result():
         right = flat(invocation.run())
         causes |= {each.cause for each, result in mistakes if not np.array_equal(flat(result), right)}
     assert causes == {
-        *("wrong_mask", "wrong_page", "wrong_attribute", "wrong_formula", "wrong_head", "missing_scale"),
-        *("mask_ignored", "mask_misaligned", "intermediate_overflow", "narrow_accumulator"),
+        *("wrong_mask", "wrong_page", "wrong_attribute", "missing_step", "wrong_head", "missing_scale"),
+        *("mask_ignored", "mask_misaligned", "intermediate_overflow", "narrow_accumulator", "output_precision"),
     }
 
 

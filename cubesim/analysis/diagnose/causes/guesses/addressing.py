@@ -65,7 +65,11 @@ def strides(invocation: Invocation) -> Iterator[Guess]:
     for buffer in (each for each in operands(invocation) if each.array.ndim > 1 and each.array.shape[-2] > 1):
         width, guess = buffer.array.shape[-1], misreading(invocation, buffer, Cause.WRONG_STRIDE)
         padded = {round_up(width, size) for size in _ALIGNMENTS if size <= 8 * width} - {width}
-        others = {width + gap for gap in (-1, 1, 8, 16, 32)} | {width // 2, 2 * width, width // 16 * 16}
+        others = {width + gap for gap in (-16, -8, -1, 1, 8, 16, 32) if width + gap > 0} | {
+            width // 2,
+            2 * width,
+            width // 16 * 16,
+        }
         others |= extents | {size for size in TILE_SIZES[:5] if size < width}
         rows = f"The rows of {buffer.name}"
         for stride in (*sorted(padded), *sorted(others - padded - {0, width})):

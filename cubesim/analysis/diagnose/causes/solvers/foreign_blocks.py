@@ -45,9 +45,13 @@ def other_matrices(patch: Patch) -> Iterator[Hypothesis]:
             if values is not None and rms(few.device - values) < rms(few.error) / 8:
                 name = patch.mismatch.operand_name(side)
                 explanation = f"Operand {name} was taken from {other.label.text}"
-                by_group = side and other.label.kind == "image"  # the images of a convolution share their filters
-                cause = Cause.WRONG_EXPERT if by_group else MATRIX_CAUSES.get(other.label.kind, Cause.WRONG_BATCH)
+                cause = _matrix_cause(other, side)
                 yield Hypothesis(cause, explanation, partial(predict, other, side, with_addend), freedom=FITTED)
+
+
+def _matrix_cause(source: Matrix, side: int) -> Cause:
+    by_group = side and source.label.kind == "image"  # the images of a convolution share their filters
+    return Cause.WRONG_EXPERT if by_group else MATRIX_CAUSES.get(source.label.kind, Cause.WRONG_BATCH)
 
 
 def _missing_ranges(patch: Patch) -> list[tuple[slice, float]]:
@@ -140,7 +144,8 @@ def _foreign(found: Patch, side: int, ks: slice, source: Matrix, shift: int, sta
     where = f"{counted(abs(shift), line)} {'further on' if shift > 0 else 'back'}" if shift else f"the same {line}s"
     where += "" if source is found.matrix else f" in {source.label.text}"
     if ks.stop - ks.start == k:
-        return Hypothesis(Cause.WRONG_OFFSET, f"Operand {name} was read from {where}", predict, freedom=FITTED)
+        cause = Cause.WRONG_OFFSET if shift or not side else _matrix_cause(source, side)
+        return Hypothesis(cause, f"Operand {name} was read from {where}", predict, freedom=FITTED)
     explanation = f"In place of its block k = {ks.start}:{ks.stop}, {name} gave k = {taken.start}:{taken.stop}"
     return Hypothesis(
         Cause.STALE_BUFFER, f"{explanation} from {where}, as another tile's buffer would", predict, freedom=2 * FITTED

@@ -85,7 +85,7 @@ def other_routes(invocation: Invocation) -> Iterator[Choice]:
 
 
 def other_chips(invocation: Invocation, rivals: Iterator[Rival]) -> Iterator[Choice]:
-    for rival in rivals if invocation.takes("chip") else ():
+    for rival in rivals:
         yield from choice(rival.cause, rival.name, invocation.on(rival.chip).run)
 
 

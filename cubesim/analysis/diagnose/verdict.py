@@ -55,22 +55,24 @@ def diagnose(device_output: Any, op: Any = None, /, *args: Any, **kwargs: Any) -
 
 def diagnose_parts(invocation: Invocation, read: Callable[[list[Part]], list[Any]]) -> Diagnosis:
     """The worst diagnosis among the call's results. `read` gives the device's array for each, or None to skip it."""
-    call, diagnoses = invocation.call, []
+    call, diagnoses = invocation.call, list[Diagnosis]()
     with np.errstate(all="ignore"):
         outcome = Outcome.of(call) if is_float_product(call) else None
         result = call.run() if outcome is None else outcome.output.reshape(call.plan.shape)
         parts = invocation.split(result, MX_FIELDS if call.roles.determined else (MX_VALUES,))
         for (part, own), device in zip(parts, read([part for part, _ in parts]), strict=False):
             if device is not None:
-                diagnosis = _diagnose(own, device, np.asarray(part.of(result)), outcome)
+                # Only one result is shown, so one known cause is enough.
+                explain = not any(each.faults and each.cause for each in diagnoses)
+                diagnosis = _diagnose(own, device, np.asarray(part.of(result)), outcome, explain)
                 diagnoses.append(
                     diagnosis if part.name == SINGLE and part.position is None else replace(diagnosis, part=part.name)
                 )
     if not diagnoses:
         raise CubeSimError("device_output is required, got None", Status.PARAM_NULLPTR)
     worst = max(diagnoses, key=lambda each: (_SEVERITY.index(each.verdict), bool(each.faults and each.cause)))
-    others = ", ".join(f"{each.part} is {each.verdict}" for each in diagnoses if each is not worst)
-    return replace(worst, remarks=(*worst.remarks, f"Of the other results, {others}.")) if others else worst
+    others = ", ".join(f"{each.part} ({each.verdict})" for each in diagnoses if each is not worst)
+    return replace(worst, remarks=(*worst.remarks, f"Other results: {others}.")) if others else worst
 
 
 def _of_arrays(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
@@ -101,7 +103,9 @@ def _taken_apart(device_output: Any, parts: list[Part]) -> list[Any]:
     return [part.of(device_output) for part in parts]
 
 
-def _diagnose(invocation: Invocation, given: Any, expected: np.ndarray, outcome: Outcome | None) -> Diagnosis:
+def _diagnose(
+    invocation: Invocation, given: Any, expected: np.ndarray, outcome: Outcome | None, explain: bool
+) -> Diagnosis:
     plan, shape = invocation.plan, expected.shape
     given = _loaded(given, dtype=expected.dtype, shape=shape)
     device = read = _conformed(given, expected, plan.operator)
@@ -123,7 +127,7 @@ def _diagnose(invocation: Invocation, given: Any, expected: np.ndarray, outcome:
     base = replace(base, verdict=judgement.verdict, differing=count, legal_choice=judgement.cause)
     if isinstance(given, Printed):
         base = replace(base, remarks=("The output was judged to the digits printed.",))
-    if judgement.wrong is None or judgement.unrounded is None:
+    if not explain or judgement.wrong is None or judgement.unrounded is None:
         return replace(base, reason=f"{fact} from the simulated bits. {judgement.reason}")
     wrong, describe = judgement.wrong, partial(region.describe, roles=invocation.call.roles)
     faults = find_faults(

@@ -321,3 +321,11 @@ def test_other_routes_are_rounding_where_the_simulation_happens_to_lose_nothing(
     chain = np.cumsum(a[:, :, None] * b, 1)[:, -1]
     assert diagnose(chain + 2 * c, cubesim.addmm, c, a, b, beta=2).verdict == "rounding"
     assert diagnose(chain + c, cubesim.addmm, c, a, b, beta=2).verdict == "bug"
+
+
+def test_every_result_is_judged_though_one_is_explained():
+    args = normal("fp16", 2, 8, 6, 6), normal("fp16", 2, 4, 8, 8), normal("fp16", 8, 4, 3, 3)
+    dx, dw, dbias = cubesim.conv_backward(*args)
+    diagnosis = diagnose((0 * dx, 2 * dw, dbias), cubesim.conv_backward, *args)
+    assert diagnosis.part == "dx"
+    assert "dw (bug), dbias (exact)" in diagnosis.notes[0]

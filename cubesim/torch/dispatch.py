@@ -1,7 +1,6 @@
 """Below autograd, where every forward and backward operator passes: send what the table has to the chip."""
 
 from collections.abc import Callable
-from operator import add, mul, sub
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,22 +12,20 @@ from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import to_tensor
 from cubesim.ops.compose import Composition
 from cubesim.ops.plan import Call, Operator, intercepting
-from cubesim.torch.distances import Unrounded
 from cubesim.torch.gradients import STAND_INS
 from cubesim.torch.linear import bind_linear
 from cubesim.torch.quantised import WeightCache, quantised_linear
 from cubesim.torch.report import ComputedBy
 from cubesim.torch.routes import LINEAR, Kind, Route, is_exact, left_to_torch, name_of, obstacle, route_of
-from cubesim.torch.shadows import is_followed
+from cubesim.torch.shadows import unrounded_in_the_scan
 from cubesim.torch.table import TABLE, Lowering, OperatorCall
-from cubesim.torch.tensors import FLOATS, HALVES, is_dense, tensors_in, written_tensors
+from cubesim.torch.tensors import HALVES, is_dense, tensors_in, written_tensors
 from cubesim.torch.trace import Trace
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _LINEAR = torch.ops.aten.linear.default
-_ARITHMETIC = {"add": add, "sub": sub, "mul": mul}
 _FEW_ROWS = 32  # a product with so few spends its time on reading the weights
 
 
@@ -87,13 +84,8 @@ class Dispatcher(TorchDispatchMode):
     def run_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The same result as from the operators that torch would call, for contiguous operands of one float type."""
         trace, shadows, args = self.trace, self.trace.shadows, (x, weight, bias)
-        bound = (
-            self.binds_linears
-            and self.log is None
-            and self.role in (None, "linear")
-            and bind_linear(trace.settings, *args)
-        )
-        if not bound:
+        is_plain = self.binds_linears and self.log is None and self.role in (None, "linear")
+        if not is_plain or (bound := bind_linear(trace.settings, *args)) is None:
             return self.simulate(_LINEAR, LINEAR, args, {})
         result, local = bound.run(*args), None
         if shadows is not None:
@@ -102,9 +94,8 @@ class Dispatcher(TorchDispatchMode):
                 *local, accumulated = bound.references([x.double(), wide[0]], weight, bias)
                 shadows.attach(result, accumulated)
             else:
-                local = self._follow(
-                    _LINEAR, LINEAR, args, {}, result, TABLE["aten::linear"].lower(trace.settings, *args)
-                )
+                lowering = TABLE["aten::linear"].lower(trace.settings, *args)
+                local = self._follow(_LINEAR, LINEAR, args, {}, result, lowering)
         trace.add("linear", ComputedBy.CHIP, [result], local, [bound.plan])
         return result
 
@@ -142,7 +133,7 @@ class Dispatcher(TorchDispatchMode):
 
         local = None
         if shadows and not reason:
-            local = _unrounded(route, args, kwargs) or shadows.unrounded(func, args, kwargs)
+            local = unrounded_in_the_scan(route, args, kwargs) or shadows.unrounded(func, args, kwargs)
         result = compute() if shadows is None else shadows.follow(func, args, kwargs, compute)
         if reason:
             trace.add_skipped(name_of(func), reason)
@@ -235,24 +226,6 @@ def as_tensors(result: Any) -> Any:
 def _references(lowering: Lowering) -> list[Tensor]:
     calls: list[Call] = lowering.prepare()
     return tensors_in([lowering.finish(*(as_tensors(call.reference()) for call in calls))])
-
-
-def _unrounded(route: Route, args: Arguments, kwargs: Keywords) -> list[Any] | None:
-    """The local reference of a cast, add or multiply of float tensors, which needs no float64 copies."""
-    if route.mutates:
-        return None
-    if route.name == "_to_copy":
-        found = Unrounded(args)
-    elif route.name == "pow" and is_exact("pow", args, kwargs):
-        found = Unrounded((args[0], args[0]), mul)
-    elif route.name in _ARITHMETIC and len(args) == 2 and not kwargs:
-        found = Unrounded(args, _ARITHMETIC[route.name])
-    else:
-        return None
-    for x in found.operands:
-        if not isinstance(x, Tensor) or x.dtype not in FLOATS or not is_followed(x):
-            return None
-    return [found]
 
 
 def _outputs(func: Any, args: Arguments, kwargs: Keywords, result: Any) -> list[Tensor]:

@@ -42,7 +42,7 @@ class BoundLinear:
             self._references[count] = self._product(REFERENCE, count * self._rows, FLOAT64)
         x = torch.stack(inputs).contiguous()
         results = self._run(self._references[count], REFERENCE, x, weight, bias, x.new_empty((count, *self.plan.shape)))
-        return torch.unbind_copy(results)  # type: ignore[return-value]
+        return [each.clone() for each in results.unbind()]
 
     def _run(
         self, product: Product, recipe: Recipe, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor

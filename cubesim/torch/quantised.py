@@ -61,25 +61,34 @@ def quantised_linear(
         raise invalid(f"shapes {tuple(x.shape)} and {tuple(weight.shape)}")
     weight_only = how.scheme.endswith("a16")
     rows = as_array(x.half() if weight_only and dtype == torch.float32 else x, "x").reshape(batch.numel(), k)
-    b, b_scale = cache.get(weight, how.scheme, lambda: _quantised_weight(how, chip, as_array(weight, "weight")))
+
+    def quantised() -> tuple[Any, Any]:
+        return cache.get(weight, how.scheme, lambda: _quantised_weight(how, chip, as_array(weight, "weight")))
 
     def finish(y: Tensor) -> Tensor:
         return (y if y.dtype is dtype else y.to(dtype)).resize_(*batch, n)
 
+    def stock(a: np.ndarray, weights: tuple[Any, Any], **keywords: Any) -> Lowering:
+        b, b_scale = weights
+        return one_call(quant_matmul, a, b, bias, finish=finish, b_scale=b_scale, kernel="stock", chip=chip, **keywords)
+
+    def for_few_rows() -> Any:
+        """The general kernel rebuilds the same 16-bit weights in every call, which is then most of its time."""
+        if stock(rows, quantised(), group_size=size).prepare()[0].plan.kind in INTEGER_KINDS:
+            return quantised()
+        return cache.get(weight, "rebuilt", lambda: _rebuilt(*quantised(), size, chip))
+
     if how.mx_formats:
         a = _in_mx(rows, how.mx_formats[0], how.mx_scale_alg)
-        return one_call(mx_matmul, a, b, bias, finish=finish, chip=chip, out_dtype=dtype)
-    keywords: dict[str, Any] = {"b_scale": b_scale, "kernel": "stock", "chip": chip, "finish": finish}
+        return one_call(mx_matmul, a, quantised()[0], bias, finish=finish, chip=chip, out_dtype=dtype)
     if not weight_only:
         codes, a_scale = dynamic_quant.prepare(rows, chip=chip).run()
-        return one_call(quant_matmul, codes, b, bias, a_scale=a_scale, out_dtype=dtype, **keywords)
+        return stock(codes, quantised(), a_scale=a_scale, out_dtype=dtype)
     size = _group_size(how, k)
-    stock = one_call(quant_matmul, rows, b, bias, group_size=size, **keywords)
-    if len(rows) > _FEW_ROWS or cache.get(weight, len(rows), lambda: stock.prepare()[0].plan.kind in INTEGER_KINDS):
-        return stock
-    # This kernel rebuilds the same 16-bit weights in every call, which with few rows is most of its time.
-    rebuilt = cache.get(weight, "rebuilt", lambda: _rebuilt(b, b_scale, size, chip))
-    return one_call(matmul, rows, rebuilt, bias, finish=finish, chip=chip, schedule="plain")
+    weights = quantised() if len(rows) > _FEW_ROWS else cache.get(weight, len(rows), for_few_rows)
+    if isinstance(weights, tuple):
+        return stock(rows, weights, group_size=size)
+    return one_call(matmul, rows, weights, bias, finish=finish, chip=chip, schedule="plain")
 
 
 def _rebuilt(codes: np.ndarray, scales: np.ndarray, group_size: int | None, chip: Chip) -> np.ndarray:

@@ -7,13 +7,15 @@ own. Integers, masks, random numbers and branches are the simulated run's.
 import re
 from collections.abc import Callable
 from functools import cache
+from operator import add, mul, sub
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from cubesim.torch.routes import name_of
+from cubesim.torch.distances import Unrounded
+from cubesim.torch.routes import Route, is_exact, name_of
 from cubesim.torch.tensors import FLOATS, SEQUENCES, is_dense, map_leaves, tensors_in, written_tensors
 
 _KNOWN_NAMESPACES = ("aten", "prims", "cubesim")
@@ -25,6 +27,7 @@ _WIDE = {
     if isinstance(dtype, torch.dtype) and (dtype.is_complex or dtype.is_floating_point)
     if dtype != torch.float4_e2m1fn_x2
 }
+_ARITHMETIC = {"add": add, "sub": sub, "mul": mul}
 _LOOKUPS = {"aten.embedding", "aten.index", "aten.index_select", "aten.gather"}
 
 
@@ -40,7 +43,7 @@ class Shadows:
 
     def find(self, x: Tensor) -> Tensor | None:
         """The float64 value of `x`, as a view of its twin, if that differs from `x` itself."""
-        if not is_followed(x) or (twin := self._twins.get(storage := x.untyped_storage())) is None:
+        if not _is_followed(x) or (twin := self._twins.get(storage := x.untyped_storage())) is None:
             return None
         (value, dtype), wide = twin, _WIDE[x.dtype]
         if dtype != x.dtype.to_real() or value.untyped_storage().nbytes() != 8 * (storage.nbytes() // dtype.itemsize):
@@ -60,7 +63,7 @@ class Shadows:
 
     def attach(self, x: Tensor, value: Tensor) -> None:
         """Make `value` the float64 value of the new tensor `x`."""
-        if not is_followed(x):
+        if not _is_followed(x):
             return
         fits = (value.stride(), value.storage_offset(), _capacity(value)) == (x.stride(), 0, _capacity(x))
         if fits and not x.storage_offset() and not x.is_conj() and not value.is_conj() and not value.is_neg():
@@ -85,20 +88,20 @@ class Shadows:
         """Run one of torch's operators in both programs. Returns the simulated result, which `compute` may give."""
         if _computes_nothing(func):
             return func(*args, **kwargs)
-        if _makes_one_tensor(func) and any(map(is_followed, tensors_in(args))):  # so no memory is shared or written to
+        if _makes_one_tensor(func) and any(map(_is_followed, tensors_in(args))):  # so no memory is shared or written to
             result = func(*args, **kwargs) if compute is None else compute()
-            lost = is_followed(result) and not self._repeat(func, self._widen_all(args, kwargs), {0: result})
+            lost = _is_followed(result) and not self._repeat(func, self._widen_all(args, kwargs), {0: result})
             if lost and any(map(self._has_twin, tensors_in(args))):
                 self.restarts[name_of(func)] = None
             return result
-        if name_of(func) in _LOOKUPS and not kwargs and is_followed(args[0]) and self.find(args[0]) is None:
+        if name_of(func) in _LOOKUPS and not kwargs and _is_followed(args[0]) and self.find(args[0]) is None:
             # A few rows of an exact table are exact, and the whole table in float64 could take gigabytes.
             result = func(*args)
             self._start(result)
             return result
         written = written_tensors(func, args, kwargs)
-        inputs = [x for x in tensors_in((*args, *kwargs.values())) if is_followed(x)]
-        repeats = bool(inputs) and _may_run_twice(func) and all(map(is_followed, written))
+        inputs = [x for x in tensors_in((*args, *kwargs.values())) if _is_followed(x)]
+        repeats = bool(inputs) and _may_run_twice(func) and all(map(_is_followed, written))
         for x in written if repeats else ():
             self._start(x)
         # An `out=` tensor may be resized, so take the views first.
@@ -107,11 +110,11 @@ class Shadows:
         result = func(*args, **kwargs) if compute is None else compute()
         known = {id(x.untyped_storage()) for x in inputs}
         outputs = enumerate(tensors_in([result]))
-        fresh = {at: x for at, x in outputs if is_followed(x) and id(x.untyped_storage()) not in known}
+        fresh = {at: x for at, x in outputs if _is_followed(x) and id(x.untyped_storage()) not in known}
         if not (fresh or written) or (repeats and self._repeat(func, wide or self._widen_all(args, kwargs), fresh)):
             return result
         loses_error = any(self.find(x) is not None for x in inputs if all(x is not each for each in written))
-        if loses_error and (fresh or any(map(is_followed, written))):
+        if loses_error and (fresh or any(map(_is_followed, written))):
             self.restarts[name_of(func)] = None
         self._restart(written)
         return result
@@ -130,7 +133,7 @@ class Shadows:
         return True
 
     def _has_twin(self, x: Tensor) -> bool:
-        return is_followed(x) and x.untyped_storage() in self._twins
+        return _is_followed(x) and x.untyped_storage() in self._twins
 
     def _start(self, x: Tensor) -> Tensor:
         """The view of `x`'s twin, which starts as a copy of the whole storage if there is none."""
@@ -160,16 +163,34 @@ class Shadows:
         return list(map(self._widen, x)) if isinstance(x, SEQUENCES) else _wide_copy(x)
 
 
+def unrounded_in_the_scan(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+    """The local reference of a cast, add or multiply of float tensors, which needs no float64 copies."""
+    if route.mutates:
+        return None
+    if route.name == "_to_copy":
+        found = Unrounded(args)
+    elif route.name == "pow" and is_exact("pow", args, kwargs):
+        found = Unrounded((args[0], args[0]), mul)
+    elif route.name in _ARITHMETIC and len(args) == 2 and not kwargs:
+        found = Unrounded(args, _ARITHMETIC[route.name])
+    else:
+        return None
+    for x in found.operands:
+        if not isinstance(x, Tensor) or x.dtype not in FLOATS or not _is_followed(x):
+            return None
+    return [found]
+
+
 def _wide_copy(x: Any) -> Any:
     """A tensor or dtype in float64. Anything else stays as it is."""
     if not isinstance(x, Tensor):
         return _WIDE.get(x, x) if isinstance(x, torch.dtype) else x
-    if not is_followed(x):
+    if not _is_followed(x):
         return x
     return x.double() if x.dtype in FLOATS else x.to(_WIDE[x.dtype], copy=True)  # the first is parsed much faster
 
 
-def is_followed(x: Tensor) -> bool:
+def _is_followed(x: Tensor) -> bool:
     return x.dtype in _WIDE and is_dense(x) and not x._is_zerotensor()
 
 

@@ -151,7 +151,7 @@ def _flattened(x: np.ndarray, axis: int, span: slice) -> np.ndarray:
         covering = x[(*before, slice(first, stop))].reshape(*x.shape[:axis], (stop - first) * inner)
         return covering[..., span.start - first * inner : span.stop - first * inner]
     spans = {i: slice(max(span.start - i * inner, 0), min(span.stop - i * inner, inner)) for i in range(first, stop)}
-    return np.concatenate([_flattened(x[(*before, i)], axis, each) for i, each in spans.items()], -1)
+    return np.concatenate([_flattened(np.moveaxis(x, axis, 0)[i], axis, each) for i, each in spans.items()], -1)
 
 
 class _Planned(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from cubesim.analysis.standards.base import none_of
 from cubesim.catlass.problem import Data, Problem
 from cubesim.catlass.results import Agreement, Judgement
 from cubesim.ops.compose import Composition
+from cubesim.ops.compose.replay import Replay
 from cubesim.ops.compose.traced import read_only
 
 
@@ -58,14 +60,15 @@ def diagnosed(
         outputs = [np.where(where, *pair) for pair in zip(outputs, simulated, strict=True)]
     output = tuple(outputs) if len(outputs) > 1 else problem.from_stored(outputs[0])
 
-    # Read-only, so that the composition need not copy them.
-    kernel = partial(problem.device, {key: read_only(x) for key, x in data.items()})
+    # Read-only, so that the composition need not copy them. Behind a proxy, their unpacking is not traced.
+    kernel = partial(problem.device, MappingProxyType({key: read_only(x) for key, x in data.items()}))
     pipeline = Composition(kernel)
     pipeline.__name__ = name
     tape = pipeline.prepare().tape
     if tape and len(tape.entries) == 1:
         step = tape.entries[0]
-        return diagnose(output, step.function, *step.args, **step.kwargs)
+        args, kwargs = Replay(tape).filled((step.args, step.kwargs))
+        return diagnose(output, step.function, *args, **kwargs)
     return diagnose(output, pipeline)
 
 

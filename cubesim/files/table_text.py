@@ -16,6 +16,8 @@ _ROW = re.compile(rb"[^\s,;][^\r\n]*")
 _EMPTY_FIELD = re.compile(rb"[,;] *[,;] *[^\s,;]|(?:^|[\r\n]) *[,;] *[^\s,;]")
 _EXPONENT = re.compile(rb"[eE][-+]?\d+")
 _DECIMAL_COMMA = re.compile(rb"\d,\d+(?:[eE][-+]?\d+)?[ \t;]+[-+]?\d|\d[ \t;]+[-+]?\d+,\d")
+# What no column of numbers with decimal commas has.
+_TWO_NUMBERS = re.compile(rb"\.|,[^\d]|\D,|\d[ \t;]+[^\s;]")
 
 
 def read_table(text: bytearray, dtype: object) -> Stored:
@@ -31,6 +33,11 @@ def read_table(text: bytearray, dtype: object) -> Stored:
         raise invalid("there is no tensor in it")
     x = numbers.parse(FLOAT64.dtype if dtype is None else named_dtype(dtype, "dtype"), size)
     columns = _count_columns(text)
+    if columns == 2 and "float" in x.dtype.name and not _TWO_NUMBERS.search(text):
+        raise invalid(
+            "it may be one column with decimal commas, or two of whole numbers; "
+            "write 1.5 for 1,5, or name an integer dtype"
+        )
     if x.size < size:
         raise invalid("it has a '-' in place of an integer")
     return Stored(x if columns in (1, size) else x.reshape(-1, columns), digits=_digits(numbers))

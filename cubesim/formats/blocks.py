@@ -41,6 +41,8 @@ def chunks(
     Without `free_axes`, they are consecutive runs of a C-ordered array.
     """
     most = limit or CHUNK_ELEMENTS
+    if 0 < math.prod(shape) * weight <= most:  # the usual small call
+        return iter([tuple([slice(0, extent) for extent in shape])])
     in_order = len(shape) if free_axes is None else free_axes
     return chunks_that_fit(shape, lambda *extents: math.prod(extents) * weight <= most, in_order)
 

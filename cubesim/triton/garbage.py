@@ -122,6 +122,10 @@ def _scaled_dot(result: TensorHandle, a: Any, a_scale: Any, _: Any, b: Any, b_sc
     return lanes
 
 
+def _counted(result: TensorHandle, x: TensorHandle, bins: int, mask: TensorHandle | None) -> Any:
+    return (lanes_of(x) if mask is None else (lanes_of(x) & mask.data) | lanes_of(mask)).any()
+
+
 def _may_be_set(handle: TensorHandle) -> np.ndarray:
     return lanes_of(handle) | (handle.data != 0)
 
@@ -131,6 +135,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "mul": _unless_zero,
     "or": _unless_true,
     "select": _selected,
+    "histogram": _counted,
     "dot": _dot,
     "dot_scaled": _scaled_dot,
     "sort": lambda result, x, axis, descending: lanes_of(x).any(axis, keepdims=True),

@@ -81,12 +81,14 @@ class Memory:
             return handle_of(_ATOMICS[operation.name](values_of(old), values_of(value)), value.dtype)
 
         refuse_garbage("stores", mask.data, value)
+        refuse_garbage("stores under a mask that is", True, mask)
         return self._in_turn(pointers, value, mask.data, update)
 
     def create_atomic_cas(self, pointers: TensorHandle, expected: Any, value: TensorHandle, *_: Any) -> TensorHandle:
         def update(old: TensorHandle) -> TensorHandle:
             return TensorHandle(np.where(old.data == expected.data, value.data, old.data), value.dtype)
 
+        refuse_garbage("stores", True, expected, value)
         return self._in_turn(pointers, value, np.ones(pointers.data.shape, bool), update)
 
     def _in_turn(self, pointers: TensorHandle, value: TensorHandle, active: np.ndarray, update: Any) -> TensorHandle:

@@ -62,6 +62,12 @@ def associative_scan(runtime: Any, input: Any, axis: Any, combine_fn: Any, rever
     return _like(input, [_moved(x, lambda data: np.moveaxis(data[..., ::step], -1, axis)) for x in results], shape)
 
 
+def flip(x: tl.tensor, dim: Any = None) -> tl.tensor:
+    (handle,), shape = _handles(x)
+    axis = tl.core._unwrap_if_constexpr(dim)
+    return tensor_of(_moved(handle, lambda data: np.flip(data, -1 if axis is None else axis)), shape)
+
+
 def _tree(runtime: Any, combine_fn: Any, rows: Handles) -> Handles:
     while (length := rows[0].data.shape[-1]) > 1:
         even = length - length % 2

@@ -13,19 +13,21 @@ import numpy as np
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction, _normalize_ty
+from triton.runtime.jit import JITFunction, _normalize_ty, mangle_type, type_canonicalisation_dict
 
 from cubesim.errors import invalid
 from cubesim.hardware.chip import Chip
 from cubesim.triton import reductions
 from cubesim.triton.arithmetic import Arithmetic
 from cubesim.triton.garbage import following_garbage
+from cubesim.triton.handles import dtype_of, handle_of
 from cubesim.triton.memory import Memory
 from cubesim.triton.rewriting import rewritten
 
 KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
 RUNNING: ContextVar["Runtime | None"] = ContextVar("runtime", default=None)
 
+_SCALAR_TYPES = frozenset(type_canonicalisation_dict.values())
 _MEMORY_METHODS = ("load", "store", "atomic", "descriptor")
 
 
@@ -61,8 +63,8 @@ class Runtime:
         if not 1 <= len(extents) <= 3:
             raise invalid(f"a grid has one to three axes, got {extents}")
         extents += (1,) * (3 - len(extents))
-        constants = _constant_parameters(kernel.fn)
-        arguments = {name: x if name in constants else self._argument(x) for name, x in bound.arguments.items()}
+        annotations = _annotations(kernel.fn)
+        arguments = {name: self._argument(x, annotations.get(name)) for name, x in bound.arguments.items()}
         self.builder.set_grid_dim(*extents)
         program, token = self._resolve(kernel), RUNNING.set(self)
         try:
@@ -76,11 +78,16 @@ class Runtime:
         finally:
             RUNNING.reset(token)
 
-    def _argument(self, x: Any) -> Any:
+    def _argument(self, x: Any, annotation: str | None = None) -> Any:
+        if annotation == "constexpr":
+            return x
         if isinstance(x, tuple):
             return interpreter._tuple_create(x, map(self._argument, x))
-        if isinstance(x, bool | float):
-            return self.semantic.to_tensor(np.float32(x).item() if isinstance(x, float) else x)
+        if isinstance(x, int | float):
+            kind = tl.str_to_ty(annotation if annotation in _SCALAR_TYPES else mangle_type(x), None)
+            if kind.is_floating():
+                return tl.tensor(self.builder.constant(x, kind), kind)
+            return tl.tensor(handle_of(np.array([x]).astype(dtype_of(kind)), kind), kind)
         tensor: Any = x if hasattr(x, "untyped_storage") else getattr(x, "base", None)
         if hasattr(tensor, "untyped_storage"):
             if tensor.device.type not in ("cpu", "npu"):
@@ -105,9 +112,12 @@ class Runtime:
     def _resolve(self, function: Any) -> Callable[..., Any]:
         if isinstance(function, tl.constexpr):
             return self._resolve(function.value)
+        if function is tl.flip:  # Triton's own mixes all lanes by XOR, which would spread garbage
+            return reductions.flip
         if isinstance(function, KERNEL_TYPES):
             return rewritten(function.fn)(self)
         is_special = (getattr(function, "__module__", None) or "").startswith("triton.language")
+        is_special = is_special and not getattr(function, "__qualname__", "").startswith("tensor_descriptor")
         if (is_special or function in (range, min, max)) and function.__name__ in _REPLACED:
             return partial(_REPLACED[function.__name__], self)
         if not tl.core.is_builtin(function):
@@ -146,8 +156,8 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 @cache
-def _constant_parameters(function: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(name for name, kind in function.__annotations__.items() if _normalize_ty(kind) == "constexpr")
+def _annotations(function: Callable[..., Any]) -> dict[str, str]:
+    return {name: _normalize_ty(kind) for name, kind in function.__annotations__.items()}
 
 
 @cache

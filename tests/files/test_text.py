@@ -32,6 +32,7 @@ def test_integers_keep_every_digit(path):
     [
         (b"1 2\n3\n", None, "line 2 has 1 numbers"),
         (b"1,5;2,5\n", None, "decimal commas"),
+        (b"1,5\r\n-0,25\r\n3,1E-05\r\n", None, "decimal commas"),
         (b"1,,2\n3,,4\n", None, "empty field"),
         (b"# title\nx,y\n1,2\n", None, "line 2 has 'x'"),
         (b"#DIV/0!,2\n1,2\n", None, "line 1 has '#DIV/0!'"),

@@ -349,3 +349,52 @@ def test_another_release_is_refused_by_name():
 def test_tritons_interpreter_mode_makes_no_difference():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "dots or sums or combining"]
     assert subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True).returncode == 0
+
+
+@triton.jit
+def on_a_ragged_row(out, x, n, USE: tl.constexpr):
+    lanes = tl.arange(0, 8)
+    row = tl.load(x + lanes, lanes < n)
+    if USE == "flip":
+        tl.store(out + lanes - (8 - n), row.flip(0), lanes >= 8 - n)
+    elif USE == "atomic mask":
+        tl.atomic_add(out + lanes, 1, row > 0)
+    else:
+        tl.store(out + lanes, tl.histogram(row, 8, lanes < n if USE == "masked histogram" else None), lanes < n)
+
+
+def test_garbage_follows_flips_histograms_and_atomic_masks():
+    x = torch.tensor([0, 1, 1, 4, 2], dtype=torch.int32)
+    with simulate():
+        for use, expected in (("flip", x.flip(0)), ("masked histogram", x.bincount())):
+            out = torch.zeros_like(x)
+            on_a_ragged_row[(1,)](out, x, 5, use)
+            assert out.tolist() == expected.tolist()
+        for use in ("atomic mask", "histogram"):
+            with pytest.raises(CubeSimError, match="garbage"):
+                on_a_ragged_row[(1,)](out, x, 5, use)
+
+
+def test_a_scalar_argument_has_its_annotated_type():
+    @triton.jit
+    def kernel(out, wide: tl.int64, large, scale: tl.float64):
+        tl.store(out, wide * wide)
+        tl.store(out + 1, large * 2)
+        tl.store(out + 2, scale * 2**30)
+
+    out = torch.zeros(3, dtype=torch.int64)
+    with simulate("950"):
+        kernel[(1,)](out, 100_000, 2**31, 0.7)
+    assert out.tolist() == [10**10, 2**32, int(0.7 * 2**30)]
+
+
+def test_tensor_descriptors():
+    @triton.jit
+    def kernel(out, x):
+        tile = tl.make_tensor_descriptor(x, [10, 8], [8, 1], [16, 16]).load([0, 0])
+        tl.make_tensor_descriptor(out, [10, 8], [8, 1], [16, 16]).store([0, 0], tile * 2)
+
+    x, out = normal(10, 8, dtype=BF16), torch.empty(10, 8, dtype=BF16)
+    with simulate():
+        kernel[(1,)](out, x)
+    assert_bits(out, x * 2)

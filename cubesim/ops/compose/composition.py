@@ -2,9 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, update_wrapper
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,10 @@ from cubesim.formats.convert import widen
 from cubesim.formats.mx import MXArray
 from cubesim.hardware.lookup import get_chip
 from cubesim.ops.compose import variants
+from cubesim.ops.compose.recorder import Recorder
 from cubesim.ops.compose.replay import Float64Replay, Replay, widened
+from cubesim.ops.compose.surroundings import Surroundings
 from cubesim.ops.compose.tape import Tape, leaves, mapped
-from cubesim.ops.compose.traced import Recorder, with_traced_buffers
 from cubesim.ops.plan import Call, Handler, Operator, Plan, intercepting
 from cubesim.ops.traits import Roles
 
@@ -36,11 +38,10 @@ def operator(function: Function | None = None, *, reference: Function | None = N
     return Composition(function.function if isinstance(function, Composition) else function, reference)
 
 
-def as_operator(op: Any, *arguments: Any) -> Operator[...]:
+def as_operator(op: Any, /, *args: Any, **kwargs: Any) -> Operator[...]:
     """An operator, or an undecorated function as one, to be run on arrays that stand for these arguments."""
-    if isinstance(op, Composition) and op.given_reference and any(map(is_tensor, arguments)):
-        return Composition(op.function, op.given_reference, tensors=True)
-    return op if isinstance(op, Operator) else Composition(op)
+    op = op if isinstance(op, Operator) else Composition(op)
+    return op.taking_tensors(args, kwargs) if isinstance(op, Composition) else op
 
 
 class _Run(NamedTuple):
@@ -50,7 +51,10 @@ class _Run(NamedTuple):
 
 
 class Composition(Operator[...]):
-    def __init__(self, function: Function, reference: Function | None = None, tensors: bool = False) -> None:
+    def __init__(
+        self, function: Function, reference: Function | None = None, tensors: frozenset[str] = frozenset()
+    ) -> None:
+        """`tensors` names the parameters whose arrays the function takes as torch tensors."""
         if not callable(function) or isinstance(function, type | np.ufunc):
             raise invalid(f"op must be an operator, such as cubesim.matmul, or a function of them; got {function!r}")
         if reference is not None and not callable(reference):
@@ -63,15 +67,38 @@ class Composition(Operator[...]):
         self.prepare = self._prepare
         self._reference = tensors_in_tensors_out(lambda *args, **kwargs: self._prepare(*args, **kwargs).reference())
 
+    def taking_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Composition":
+        named = (*zip(self._positional_names(), args, strict=False), *kwargs.items())
+        tensors = self._tensors | {name for name, x in named if any(map(is_tensor, leaves(x)))}
+        return self if tensors == self._tensors else Composition(self.function, self.given_reference, tensors)
+
+    def _positional_names(self) -> Iterator[str]:
+        for name, parameter in self.__signature__.parameters.items():
+            yield from repeat(name) if parameter.kind == parameter.VAR_POSITIONAL else (name,)
+
+    def _handed_over(self, convert: Callable[[Any, bool], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The arguments with each leaf as `convert(leaf, is_tensor)` gives it."""
+
+        def converted(name: str, x: Any) -> Any:
+            return mapped(lambda leaf: convert(leaf, name in self._tensors), x)
+
+        return tuple(map(converted, self._positional_names(), args)), {k: converted(k, x) for k, x in kwargs.items()}
+
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         if not self._adds_chip or kwargs.get("chip") is None:
             return self.function(*args, **self._own(kwargs))
-        return self._with_steps(self.function, args, kwargs, lambda step, args, kwargs: step(*args, **kwargs))
+        return self._with_steps(args, kwargs, lambda step, args, kwargs: step(*args, **kwargs))
 
     def _own(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {name: x for name, x in kwargs.items() if name != "chip"} if self._adds_chip else kwargs
 
-    def _with_steps(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], handler: Handler) -> Any:
+    def _with_steps(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        handler: Handler,
+        stand_in: Function = lambda function: function,
+    ) -> Any:
         """If the function has no `chip` parameter, a given chip is that of every step."""
         chip = kwargs.get("chip") if self._adds_chip else None
 
@@ -79,16 +106,20 @@ class Composition(Operator[...]):
             if chip is not None and "chip" in step.__signature__.parameters:
                 kwargs = {**kwargs, "chip": chip}
             if isinstance(step, Composition) and step.given_reference is None:
-                return step._with_steps(step.function, args, kwargs, on_step)
+                return step._with_steps(args, kwargs, on_step, stand_in)
             return handler(step, args, kwargs)
 
         with intercepting(on_step):
-            return function(*args, **self._own(kwargs))
+            return stand_in(self.function)(*args, **self._own(kwargs))
 
     def _prepare(self, *args: Any, **kwargs: Any) -> Call:
         """A function's shapes are known only by running it, so this does."""
-        if self.given_reference and not self._tensors and any(map(is_tensor, (*args, *kwargs.values()))):
-            return as_operator(self, *args, *kwargs.values()).prepare(*args, **kwargs)
+        if (taking_tensors := self.taking_tensors(args, kwargs)) is not self:
+            return taking_tensors.prepare(*args, **kwargs)
+        try:
+            self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise invalid(f"{self.__name__}: {error}") from None
         args, kwargs = mapped(_as_array, (args, kwargs))
         run = self._follow(args, kwargs)
         outputs = _named_outputs(run.output, self.__name__)
@@ -125,9 +156,15 @@ class Composition(Operator[...]):
 
     def _run_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
         recorder = Recorder()
-        function = with_traced_buffers(self.function, recorder)
-        args, kwargs = mapped(recorder.input, (args, kwargs))
-        result = self._with_steps(function, args, kwargs, recorder.step)
+        stand_in = Surroundings(recorder, self.function).stand_in
+
+        def traced(x: Any, as_tensor: bool) -> Any:
+            return recorder.input(x, as_tensor) if isinstance(x, np.ndarray) else stand_in(x)
+
+        try:
+            result = self._with_steps(*self._handed_over(traced, args, kwargs), recorder.step, stand_in)
+        finally:
+            recorder.is_open = False
         output = _owned(recorder.finish(result))
         steps = [(entry.plan, entry.roles) for entry in recorder.tape.entries if entry.plan and entry.roles]
         if not steps or not recorder.tape.follows_result:
@@ -145,22 +182,16 @@ class Composition(Operator[...]):
             steps.append((call.plan, call.roles))
             return tensors_in_tensors_out(lambda *_, **__: call.run())(*args, **kwargs)
 
-        args, kwargs = mapped(self._for_function, (args, kwargs))
-        output = self._with_steps(self.function, args, kwargs, note)
+        args, kwargs = self._handed_over(_copied, args, kwargs)
+        output = self._with_steps(args, kwargs, note)
         return _Run(_owned(mapped(_as_array, output)), steps, None)
-
-    def _for_function(self, x: Any) -> Any:
-        """A copy, since kernels write where they like."""
-        if not isinstance(x, np.ndarray):
-            return x
-        return to_tensor(x.copy("K")) if self._tensors else x.copy("K")
 
     def _call_reference(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: list[tuple[int, ...]]) -> Any:
         function: Any = self.given_reference
         bound = self.__signature__.bind(*args, **kwargs)
         if not _takes(function, "chip"):
             bound.arguments.pop("chip", None)
-        args, kwargs = mapped(lambda x: self._for_function(widened(x)), (bound.args, bound.kwargs))
+        args, kwargs = self._handed_over(_copied, *mapped(widened, (bound.args, bound.kwargs)))
         with intercepting(None):
             result = _owned(mapped(_as_array, function(*args, **kwargs)))
         found = [each.shape for each in _named_outputs(result, "the reference").values()]
@@ -187,6 +218,13 @@ def _with_chip(signature: inspect.Signature) -> inspect.Signature:
     parameters = dict(signature.parameters)
     parameters.setdefault("chip", inspect.Parameter("chip", inspect.Parameter.KEYWORD_ONLY, default=None))
     return inspect.Signature(sorted(parameters.values(), key=lambda each: each.kind))
+
+
+def _copied(x: Any, as_tensor: bool) -> Any:
+    """Kernels write where they like."""
+    if not isinstance(x, np.ndarray):
+        return x
+    return to_tensor(x.copy("K")) if as_tensor else x.copy("K")
 
 
 def _as_array(x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from cubesim.errors import CubeSimError
 from cubesim.formats.convert import cast, widen
 from cubesim.formats.mx import MXArray
 from cubesim.ops.compose.tape import Entry, Slot, Tape, leaves, mapped
-from cubesim.ops.compose.traced import Member, is_float, shares_first
+from cubesim.ops.compose.tensors import InTorch
+from cubesim.ops.compose.traced import Member, is_float, is_narrow_float, shares_first
 from cubesim.ops.invocation import Invocation, bind
 from cubesim.ops.plan import intercepting
 
 _VIEWS = (operator.getitem, *map(Member, ("T", "mT", "reshape", "transpose", "swapaxes")))
+_TORCH_CONVERSIONS = ("to", "type", "type_as", "char", "short", "int", "long")
 _ON_BITS = (Member("view"), Member("tobytes"), Member("byteswap"), np.nextafter, np.spacing)
 
 
@@ -81,7 +84,10 @@ class Float64Replay(Replay):
         return mapped(lambda x: widen(np.asarray(x)) if _is_number(x) else x, super().result())
 
     def compute(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = in_float64(entry, args, kwargs)
+        if entry.plan is None and isinstance(entry.result, Slot) and entry.result in self.tape.code_slots:
+            result = _codes_in_float64(entry, args, kwargs)
+        else:
+            result = in_float64(entry, args, kwargs)
         if not self.tape.writes or not isinstance(result, np.ndarray) or not result.size:
             return result
         # A later write must reach the arrays that it reached in the recorded run, and no others.
@@ -110,17 +116,36 @@ def in_float64(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return result if isinstance(result, np.ndarray) and not result.flags.writeable else widened(result)
     if function == Member("dequantize") and not isinstance(args[0], MXArray):
         return args[0].copy()
-    if function in _ON_BITS and any(map(is_float, leaves((args, function(*args, **kwargs))))):
-        raise entry.line.refusal("this works on a float's bits, which have no counterpart in float64")
+    if function in _ON_BITS:
+        if any(map(is_float, leaves(args))):
+            raise entry.line.refusal("this works on a float's bits, which have no counterpart in float64")
+        return widened(function(*args, **kwargs))
     wide_args, wide_kwargs = mapped(_widened_argument, (args, kwargs))
+    function = function.in_float64 if isinstance(function, InTorch) else function
     try:
-        return mapped(widened, function(*wide_args, **wide_kwargs))
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        result = function(*wide_args, **wide_kwargs)
+        if is_narrow_float(result):  # integers were promoted to a narrow float
+            wide_args, wide_kwargs = mapped(_widened_integers, (wide_args, wide_kwargs))
+            result = function(*wide_args, **wide_kwargs)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise entry.line.refusal(f"this fails in float64 ({error})") from None
+    return mapped(widened, result)
+
+
+def _codes_in_float64(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A buffer for codes, or their conversion to another integer type, must not cut off their fractions."""
+    wide_args, wide_kwargs = mapped(partial(_widened_argument, kinds=("float", "int")), (args, kwargs))
+    if isinstance(entry.function, InTorch) and getattr(entry.function.function, "__name__", "") in _TORCH_CONVERSIONS:
+        return _widened_integers(args[0]).copy("K")
+    return _widened_integers(in_float64(entry, wide_args, wide_kwargs))
+
+
+def _widened_integers(x: Any) -> Any:
+    return widen(x) if isinstance(x, np.ndarray) and "int" in x.dtype.name else x
 
 
 def widened(x: Any) -> Any:
-    if not is_float(x) or x.dtype == np.float64:
+    if not is_narrow_float(x):
         return x
     return widen(x) if isinstance(x, np.ndarray) else widen(np.asarray(x))[()]
 
@@ -142,21 +167,21 @@ def _whole_numbers_kept(reference: Any, recorded: Any) -> Any:
     slots = iter(leaves(recorded))
 
     def kept(x: Any) -> Any:
-        dtype = getattr(next(slots, None), "dtype", None)
-        if dtype is None or "int" not in dtype.name or not is_float(x):
+        slot = next(slots, None)
+        if not (isinstance(slot, Slot) and slot.is_integer and is_float(x)):
             return x
-        whole = cast(x, dtype)
+        whole = cast(x, slot.dtype)
         return whole if np.array_equal(widen(whole), x) else x
 
     return mapped(kept, reference)
 
 
-def _widened_argument(x: Any) -> Any:
+def _widened_argument(x: Any, kinds: tuple[str, ...] = ("float",)) -> Any:
     """Arrays and dtypes alike."""
     if not isinstance(x, np.dtype | type | str):
         return widened(x)
     try:
-        return np.float64 if "float" in str(np.dtype(x)) else x
+        return np.float64 if any(kind in str(np.dtype(x)) for kind in kinds) else x
     except (TypeError, ValueError, SyntaxError):
         return x
 

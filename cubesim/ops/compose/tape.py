@@ -41,6 +41,10 @@ class Slot:
     shape: tuple[int, ...]
     dtype: np.dtype | None  # None for an MXArray
 
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype is not None and "int" in self.dtype.name
+
 
 class Entry(NamedTuple):
     """One call. Its arguments and result hold a `Slot` for each traced array, and anything else as it was."""
@@ -67,15 +71,30 @@ class Tape:
         return not any(isinstance(each, np.ndarray | np.generic | float) for each in leaves(self.result))
 
     @cached_property
+    def code_slots(self) -> set[Slot]:
+        """The integer arrays that hold a quantiser's codes or their sums. In float64 those are not whole."""
+        owners: dict[Slot, Slot] = {}  # of each view's memory
+        codes: set[Slot] = set()
+        for entry in self.entries:
+            given, made = _slots((entry.args, entry.kwargs)), _slots(entry.result)
+            if entry.is_view and given:
+                owners.update(dict.fromkeys(made, owners.get(given[0], given[0])))
+                continue
+            quantises = entry.plan is not None and not all(slot.is_integer for slot in given)
+            if quantises or any(owners.get(slot, slot) in codes for slot in given):
+                written = _slots(entry.kwargs.get("out")) or (given[:1] if entry.result is None else [])
+                codes.update(owners.get(slot, slot) for slot in (*made, *written) if slot.is_integer)
+        return codes
+
+    @cached_property
     def last_uses(self) -> dict[int, list[Slot]]:
         """For each entry, the slots that nothing needs after it."""
         last = {
             slot: position
             for position, entry in enumerate(self.entries)
-            for slot in leaves((entry.args, entry.kwargs, entry.result))
-            if isinstance(slot, Slot)
+            for slot in _slots((entry.args, entry.kwargs, entry.result))
         }
-        kept = {slot for slot in leaves(self.result) if isinstance(slot, Slot)}
+        kept = set(_slots(self.result))
         uses: dict[int, list[Slot]] = {}
         for slot, position in last.items():
             if slot not in kept:
@@ -100,3 +119,7 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     mapped(found.append, tree)
     return found
+
+
+def _slots(tree: Any) -> list[Slot]:
+    return [each for each in leaves(tree) if isinstance(each, Slot)]

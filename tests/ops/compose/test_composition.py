@@ -170,7 +170,7 @@ def on_another_thread(a, b):
 @pytest.mark.parametrize(
     ("function", "offset", "words"),
     [
-        (into_an_outside_buffer, 1, "empty_like"),
+        (into_an_outside_buffer, 1, "from outside"),
         (copied_outside, 1, "from outside"),
         (into_an_argument, 1, "an argument"),
         (branching_on_rounding, 1, "depends on rounding"),
@@ -187,7 +187,9 @@ def test_what_cannot_be_followed_is_refused_with_its_line(function, offset, word
     assert np.array_equal(A, before)
 
 
-@pytest.mark.parametrize("function", [lambda a, b: a @ b, lambda a, b: (matmul(a, b), OUTSIDE)[1]])
+@pytest.mark.parametrize(
+    "function", [lambda a, b: a @ b, lambda a, b: (matmul(a, b), np.random.default_rng(0).random(4))[1]]
+)
 def test_a_function_without_steps_needs_a_reference(function):
     with pytest.raises(CubeSimError, match="reference="):
         cubesim.predict(function, A, B)

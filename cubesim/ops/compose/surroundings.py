@@ -1,0 +1,193 @@
+"""A view of a user's program in which every array is traced, also those that it captures or makes.
+
+NumPy asks an argument about a call, but `np.zeros(shape)` and `WEIGHTS / 3` have no traced argument. So the function
+runs as a copy whose globals, closure and defaults hold stand-ins. The program's own objects are left as they are.
+"""
+
+import builtins
+import inspect
+import sys
+import sysconfig
+from abc import ABCMeta
+from collections.abc import Callable
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from cubesim.formats.arrays import is_tensor
+from cubesim.ops.compose.recorder import Recorder
+from cubesim.ops.compose.tape import leaves, mapped
+from cubesim.ops.compose.tensors import TracedTensor
+from cubesim.ops.compose.traced import Traced
+
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_ARRAY_LIBRARIES = ("numpy", "ml_dtypes", "torch")
+_MAKERS = frozenset({
+    "empty", "zeros", "ones", "full", "eye", "identity", "arange", "linspace", "array", "asarray", "asanyarray",
+    "ascontiguousarray", "tensor", "as_tensor", "from_numpy",
+})  # fmt: skip
+# A class with one of these would notice being derived from or copied.
+_CLASS_HOOKS = ("__new__", "__init_subclass__", "__del__", "__slots__")
+
+
+class Surroundings:
+    def __init__(self, recorder: Recorder, function: Callable[..., Any]) -> None:
+        while isinstance(function, partial):
+            function = function.func
+        self._recorder, self._home = recorder, getattr(function, "__module__", None)
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}  # each beside its original, which keeps the id in use
+        self._builtins = vars(builtins) | {"isinstance": self._isinstance, "__import__": self._import}
+
+    def stand_in(self, item: Any) -> Any:
+        if id(item) in self._stand_ins:
+            return self._stand_ins[id(item)][1]
+        made = self._make(item)
+        return item if made is item else self._remember(item, made)
+
+    def _remember(self, item: Any, made: Any) -> Any:
+        self._stand_ins[id(item)] = item, made
+        if isinstance(made, _FloatType | FunctionType | type):
+            self._recorder.originals[id(made)] = item
+        return made
+
+    def _make(self, item: Any) -> Any:
+        if is_tensor(item) or (type(item) in (np.ndarray, np.memmap) and item.dtype.kind not in "OSU"):
+            return self._recorder.capture(item)
+        if isinstance(item, tuple | list | dict):
+            parts = [each for each in leaves(item) if each is not item]
+            changes = any(self.stand_in(each) is not each for each in parts)
+            return mapped(self.stand_in, item) if changes else item
+        if isinstance(item, ModuleType):
+            is_followed = item.__name__ in _ARRAY_LIBRARIES or self._is_users(item.__name__)
+            return _Module(item, self.stand_in) if is_followed else item
+        if isinstance(item, type):
+            if issubclass(item, np.generic) and "float" in item.__name__ and item is not np.floating:
+                return _FloatType(self._recorder, np.dtype(item))
+            return self._class(item) if self._is_plain(item) else item
+        if self._is_plain(type(item)) or type(item) is SimpleNamespace:
+            kind = self.stand_in(type(item))
+            copy = self._remember(item, kind.__new__(kind))
+            vars(copy).update({name: self.stand_in(each) for name, each in vars(item).items()})
+            return copy
+        return self._callable(item)
+
+    def _callable(self, item: Any) -> Any:
+        kind = type(item)
+        if kind is MethodType:
+            return MethodType(self.stand_in(item.__func__), self.stand_in(item.__self__))
+        if kind is partial:
+            return partial(self.stand_in(item.func), *self.stand_in(item.args), **self.stand_in(item.keywords))
+        if kind in (staticmethod, classmethod):
+            return kind(self.stand_in(item.__func__))
+        if kind is property:
+            return item.getter(self.stand_in(item.fget))
+        if kind is FunctionType and self._is_users(item.__module__):
+            return self._function(item)
+        name = getattr(item, "__name__", "") if inspect.isroutine(item) or kind is type(np.sum) else ""
+        if name in _MAKERS and item is getattr(np, name, None):
+            return partial(self._recorder.numpy, item)
+        if name in _MAKERS and item is getattr(sys.modules.get("torch"), name, None):
+            return partial(TracedTensor.made, self._recorder, item)
+        return partial(self._on_lists, item) if kind is type(np.sum) else item
+
+    def _on_lists(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`np.sum([x, y])` does not ask the list's items."""
+        is_traced = any(isinstance(each, Traced) for each in leaves((args, kwargs)))
+        return self._recorder.numpy(function, *args, **kwargs) if is_traced else function(*args, **kwargs)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        if id(module := function.__globals__) not in self._stand_ins:
+            self._remember(module, _Globals(module, self.stand_in, self._builtins))
+        cells, new = function.__closure__ or (), []
+        for cell in cells:
+            if id(cell) not in self._stand_ins:
+                new.append((cell, self._remember(cell, CellType())))
+        copy = FunctionType(function.__code__, self.stand_in(module), closure=tuple(map(self.stand_in, cells)))
+        self._remember(function, copy)
+        for cell, own in new:
+            try:
+                contents = cell.cell_contents
+            except ValueError:  # the variable is not assigned yet
+                continue
+            # `super()` needs the class that the method was written in.
+            is_own_class = function.__code__.co_freevars[list(map(id, cells)).index(id(cell))] == "__class__"
+            own.cell_contents = contents if is_own_class else self.stand_in(contents)
+        copy.__defaults__, copy.__kwdefaults__ = map(self.stand_in, (function.__defaults__, function.__kwdefaults__))
+        vars(copy).update(vars(function))
+        return copy
+
+    def _class(self, kind: type) -> type:
+        derived = self._remember(kind, type(kind)(kind.__name__, (kind,), {"__module__": kind.__module__}))
+        for name in {name for base in kind.__mro__ if self._is_users(base.__module__) for name in vars(base)}:
+            member = inspect.getattr_static(kind, name)
+            if self.stand_in(member) is not member and (callable(member) or not name.startswith("__")):
+                setattr(derived, name, self.stand_in(member))
+        return derived
+
+    def _is_plain(self, kind: type) -> bool:
+        """A class of the user's that keeps its state in attributes."""
+        if type(kind) not in (type, ABCMeta) or not self._is_users(kind.__module__):
+            return False
+        bases = [base for base in kind.__mro__[:-1] if base.__module__ not in ("abc", "typing")]
+        return not any(
+            base.__module__.startswith("cubesim.") or any(hook in vars(base) for hook in _CLASS_HOOKS) for base in bases
+        )
+
+    def _is_users(self, module_name: str | None) -> bool:
+        """The function's own module, and any that is neither installed nor cubesim's."""
+        if module_name == self._home:
+            return True
+        if module_name is None or module_name.partition(".")[0] in ("cubesim", *_ARRAY_LIBRARIES):
+            return False
+        if module_name not in sys.modules or module_name == "__main__":
+            return True
+        file = getattr(sys.modules[module_name], "__file__", None)
+        return file is not None and not file.startswith(_LIBRARY_FOLDERS)
+
+    def _isinstance(self, x: Any, kinds: Any) -> bool:
+        kinds = mapped(lambda kind: self._recorder.originals.get(id(kind), kind), kinds)
+        return isinstance(x.untraced() if isinstance(x, Traced) else x, kinds)
+
+    def _import(self, *args: Any) -> Any:
+        return self.stand_in(builtins.__import__(*args))
+
+
+class _Globals(dict[str, Any]):
+    """Stand-ins are made when first read, since a module may hold much that the function does not use."""
+
+    def __init__(self, module: dict[str, Any], stand_in: Callable[[Any], Any], builtin_names: dict[str, Any]) -> None:
+        super().__init__({name: x for name, x in module.items() if name.startswith("__")}, __builtins__=builtin_names)
+        self._module, self._stand_in = module, stand_in
+
+    def __missing__(self, name: str) -> Any:
+        return self.setdefault(name, self._stand_in(self._module[name]))
+
+
+class _Module:
+    def __init__(self, module: ModuleType, stand_in: Callable[[Any], Any]) -> None:
+        self.__module, self.__stand_in = module, stand_in
+
+    def __getattr__(self, name: str) -> Any:
+        return self.__stand_in(getattr(self.__module, name))
+
+
+class _FloatType:
+    """Such as `np.float32`: a dtype as before, but calling it is a cast that is recorded."""
+
+    def __init__(self, recorder: Recorder, dtype: np.dtype) -> None:
+        self._recorder, self.dtype, self.__name__ = recorder, dtype, dtype.type.__name__
+
+    def __call__(self, x: Any = 0) -> Any:
+        return self._recorder.numpy(_converted, x, self.dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self.dtype.type
+
+    def __hash__(self) -> int:
+        return hash(self.dtype.type)
+
+
+def _converted(x: Any, dtype: Any) -> Any:
+    return np.array(x, dtype)[()]

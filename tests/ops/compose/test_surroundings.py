@@ -1,0 +1,127 @@
+"""The reference stays in float64 wherever a function keeps its arrays, and in torch too."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+import cubesim
+from cubesim import CubeSimError, matmul, mmad
+from tests.ops.compose import helper
+from tests.ops.compose.test_composition import PRODUCT, A, B, assert_float64
+
+TENSORS = torch.from_numpy(A), torch.from_numpy(B)
+
+
+@dataclass
+class Layer:
+    weight: np.ndarray
+
+    def __call__(self, a, b):
+        out = np.empty((24, 16), np.float16)
+        out.flat[:] = self.product(a).ravel()
+        return out
+
+    def product(self, a):
+        return matmul(a, self.weight / 3) * 3
+
+
+class Child(Layer):
+    def product(self, a):
+        assert isinstance(a, np.ndarray) and isinstance(self, Layer)
+        return helper.tiled(a, self.weight / 3) * 3
+
+
+def importing(a, b):
+    import numpy
+
+    out = numpy.zeros((24, 16), numpy.float16)
+    out[:] = mmad(a, b)
+    copied = copy.copy(out)
+    copied *= 2
+    return out
+
+
+def summing_codes(a, b):
+    (left, left_scales), (right, right_scales) = cubesim.dynamic_quant(a), cubesim.dynamic_quant(b.T)
+    tile, total = np.empty((24, 8), np.int8), np.zeros((24, 16), np.int32)
+    for k in range(0, 40, 8):
+        tile[:] = left[:, k : k + 8]
+        total[:] += mmad(tile, right.T[k : k + 8])
+    return total.astype(np.int64) * left_scales[:, None] * right_scales
+
+
+def in_torch(a, b):
+    total = torch.zeros(24, 16, dtype=a.dtype, device=a.device)
+    for k in range(0, a.size(1), 8):
+        total[:8] += mmad(a[:8, k : k + 8], b[k : k + 8])
+        total[8:].add_(mmad(a[8:, k : k + 8], b[k : k + 8]).half())
+    largest = total.abs().max(dim=1, keepdim=True).values
+    return torch.cat((total / largest).chunk(2)).to(torch.bfloat16) * largest
+
+
+def check(function, arguments, expected):
+    report = cubesim.predict(function, *arguments)
+    assert_float64(np.asarray(report.reference), expected)
+    assert np.array_equal(report.output, function(*arguments))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        Layer(B),
+        Child(B).__call__,
+        importing,
+        summing_codes,
+        lambda a, b: cubesim.operator(helper.tiled)(a, b),
+        lambda a, b: Layer(b)(a, None),
+        lambda a, b: matmul(a, B / 3) * 3,
+        lambda a, b, weights={"w": B}: matmul(a, weights["w"] / 3) * 3,
+        lambda a, b, stored=B.view(np.uint16): matmul(a, stored.view(np.float16)),
+        lambda a, b: np.float16(mmad(a, b)) * np.float16(0.3) / 0.3,
+        lambda a, b: np.sum([mmad(a[:, :8], b[:8]), mmad(a[:, 8:], b[8:])], axis=0),
+        lambda a, b: mmad(a, b) * np.sqrt(np.arange(1, 17, dtype=np.int8)) / np.arange(1, 17) ** 0.5,
+    ],
+)
+def test_arrays_that_a_function_captures_or_makes_are_followed(function):
+    check(function, (A, B), PRODUCT)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (in_torch, PRODUCT),
+        (lambda a, b: matmul(a, b)[:16].transpose(0, 1), PRODUCT[:16].T),
+        (lambda a, b: matmul(a, b).float().var(1), PRODUCT.var(1, ddof=1)),
+        (lambda a, b: matmul(a, TENSORS[1] / 3) * (torch.arange(16) / 7), PRODUCT / 3 * np.arange(16) / 7),
+        (lambda a, b: torch.from_numpy(matmul(a.numpy().transpose(0, 1), b.numpy())) * torch.tensor(0.1), PRODUCT / 10),
+    ],
+)
+def test_tensors_keep_torchs_meanings(function, expected):
+    check(function, TENSORS, expected)
+
+
+def test_only_the_tensors_among_the_arguments_are_tensors():
+    check(lambda a, b: matmul(a.transpose(0, 1), b.T.transpose(0, 1)), (A, TENSORS[1]), PRODUCT)
+
+
+def test_an_array_that_the_function_caches_can_be_used_later():
+    cache = {}
+
+    def scaled(a, b):
+        return mmad(a, b) * cache.setdefault("ones", np.ones(16, np.float32))
+
+    for _ in range(2):
+        check(scaled, (A, B), PRODUCT)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda a, b: matmul(a.mul_(2), b), lambda a, b: torch.neg(matmul(a, b), out=torch.empty(24, 16))]
+)
+def test_a_write_that_torch_would_hide_is_refused(function):
+    before = A.copy()
+    with pytest.raises(CubeSimError, match=f"line {function.__code__.co_firstlineno}"):
+        cubesim.predict(function, *TENSORS)
+    assert np.array_equal(A, before)

@@ -70,12 +70,8 @@ def test_a_pass_through_a_hole_in_the_rule_says_so():
     elements, scales = catlass.run(62, small(62)).output
     elements.flat[np.abs(oracle.values(elements)).argmax()] = 0
     result = catlass.check(62, small(62), output=(elements, scales), seed=1)
-    assert (
-        result.upstream_passed
-        and not result.upstream_passed
-        and not result.passed
-        and "lets through 1 error of over 50%" in " ".join(result.notes)
-    )
+    assert result.upstream_passed and not result.passed
+    assert "lets through 1 error of over 50%" in " ".join(result.notes)
 
 
 @pytest.mark.parametrize(("quant_type", "gain"), [("float4_e2m1fn_x2", 0), ("float8_e5m2", 1.05)])

@@ -11,7 +11,7 @@ from cubesim.formats.arrays import is_tensor
 from cubesim.formats.mx import MXArray
 from cubesim.ops.compose.tape import Entry, Line, Slot, Tape, mapped
 from cubesim.ops.compose.tensors import TracedTensor
-from cubesim.ops.compose.traced import Traced, calling_line, frozen, is_float, read_only, shares_first
+from cubesim.ops.compose.traced import Traced, calling_line, frozen, is_float, read_only, shares_first, zeroing
 from cubesim.ops.plan import Call, Operator, intercepting
 
 MAX_ENTRIES = 2_000_000
@@ -52,6 +52,7 @@ class Recorder:
                 lambda x: x.value if isinstance(x, Traced) and x.recorder is self else x, (args, kwargs)
             )
             return function(*args, **kwargs)
+        function = zeroing(function)
         line, given = calling_line(), mapped(self._given, (args, kwargs))
         values = mapped(_value, given)
         try:

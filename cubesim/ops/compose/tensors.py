@@ -11,7 +11,7 @@ import numpy as np
 
 from cubesim.formats.arrays import as_array, is_tensor, to_tensor
 from cubesim.ops.compose.tape import leaves, mapped
-from cubesim.ops.compose.traced import Member, Traced, calling_line, is_narrow_float, read_only, shares_first
+from cubesim.ops.compose.traced import Member, Traced, calling_line, is_narrow_float, read_only, shares_first, zeroing
 
 if TYPE_CHECKING:
     from cubesim.ops.compose.recorder import Recorder
@@ -65,7 +65,7 @@ class TracedTensor(Traced):
             raise calling_line().refusal("cubesim does not follow torch's out= or inplace=; assign the result")
         torch = sys.modules["torch"]
         function = {torch.from_numpy: torch.as_tensor, torch.tensor: _new_tensor}.get(function, function)
-        return cls.like(recorder.numpy(InTorch(function), *args, **kwargs))
+        return cls.like(recorder.numpy(InTorch(zeroing(function, torch)), *args, **kwargs))
 
     @classmethod
     def like(cls, tree: Any) -> Any:

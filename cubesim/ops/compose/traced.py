@@ -35,6 +35,15 @@ class Member:
         return member(*args, **kwargs) if callable(member) else member
 
 
+def zeroing(function: Callable[..., Any], library: Any = np) -> Callable[..., Any]:
+    """`zeros` for `empty`, since what a buffer held before would differ between replays and count as an error."""
+    if function == Member("new_empty"):
+        return Member("new_zeros")
+    if function is library.empty_like:
+        return library.zeros_like
+    return library.zeros if function is library.empty else function
+
+
 def is_float(x: Any) -> bool:
     """ml_dtypes' floats have no NumPy kind of their own."""
     return isinstance(x, np.ndarray | np.generic) and "float" in str(x.dtype)

@@ -125,3 +125,15 @@ def test_a_write_that_torch_would_hide_is_refused(function):
     with pytest.raises(CubeSimError, match=f"line {function.__code__.co_firstlineno}"):
         cubesim.predict(function, *TENSORS)
     assert np.array_equal(A, before)
+
+
+def test_what_an_empty_buffer_held_is_no_overflow():
+    def buffered(a, b):
+        out = np.empty((24, 16), np.float16)
+        out[:] = mmad(a, b)
+        return out
+
+    report = cubesim.predict(buffered, A, B)
+    np.full((24, 16), np.inf, np.float16)  # freed at once, for `empty` to find
+    assert not any(row.overflows for row in report.ranges)
+    assert not any("empty" in stage.how for stage in report.budget)

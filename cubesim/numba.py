@@ -38,7 +38,7 @@ _Steps = tuple[Conversion, ...]
 
 
 def round_to(x: Any, dtype: str, rounding: str | None = None, saturate: bool = False) -> Any:
-    """The value of a float format that `cubesim.cast` rounds a float32 or float64 scalar to, in x's own type.
+    """The value of a float format that `cubesim.cast` rounds a float32 or float64 scalar or array to, in x's own type.
 
     Under `njit`, all arguments but `x` are constants.
     """
@@ -46,7 +46,7 @@ def round_to(x: Any, dtype: str, rounding: str | None = None, saturate: bool = F
 
 
 def to_hf32(x: Any, chip: str = "910b", rounding: str | None = None) -> Any:
-    """`cubesim.to_hf32` of a scalar, in x's own type. Under `njit`, `chip` and `rounding` are constants."""
+    """`cubesim.to_hf32` of a scalar or array, in x's own type. Under `njit`, `chip` and `rounding` are constants."""
     return _in_python(_hf32_steps, x, chip, rounding)
 
 
@@ -100,7 +100,7 @@ def _hf32_steps(source: Format, chip_name: str, rounding: str | None) -> _Steps:
 
 def _require_float(source: Format) -> None:
     if source not in (FLOAT32, FLOAT64):
-        raise invalid(f"x must be a float32 or float64 scalar, got {source}")
+        raise invalid(f"x must be float32 or float64, got {source}")
 
 
 def _formula(steps: _Steps, source: Format, code: Value) -> Value:
@@ -119,9 +119,11 @@ def _in_python(find_steps: Callable[..., _Steps], x: Any, *options: Any) -> Any:
 
 
 def _rounder(find_steps: Callable[..., _Steps], x: types.Type, *options: Any) -> Any:
-    """A numba intrinsic that is the one rounding routine, on one value."""
+    """A numba intrinsic that is the one rounding routine, on one value or on each of an array's."""
+    if isinstance(x, types.Array):
+        return _on_each(_rounder(find_steps, x.dtype, *options))
     if x not in _FORMATS:
-        raise TypingError(f"x must be a float32 or float64 scalar, got {x}")
+        raise TypingError(f"x must be float32 or float64, got {x}")
     try:
         steps = find_steps(_FORMATS[x], *map(_constant, options))
     except CubeSimError as error:
@@ -133,6 +135,17 @@ def _rounder(find_steps: Callable[..., _Steps], x: types.Type, *options: Any) ->
             return _formula(steps, _FORMATS[x], value).ir
 
     return intrinsic(lambda _, value: (x(x), emit))
+
+
+def _on_each(rounded: Any) -> Any:
+    @numba.njit(**_STRICT_FLOATS)
+    def on_each(x: np.ndarray) -> np.ndarray:
+        result = np.empty_like(x)
+        for index in np.ndindex(x.shape):
+            result[index] = rounded(x[index])
+        return result
+
+    return on_each
 
 
 def _constant(option: Any) -> Any:

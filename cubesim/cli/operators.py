@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 import traceback
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -55,7 +56,8 @@ def get_operator(word: str) -> Operator[...]:
             raise invalid(f"{match[1]} has no function named {match[2]!r}")
         return as_operator(getattr(module, match[2]))
     if _built_in_name(word) not in OPERATORS:
-        raise invalid(f"OP must be one of {', '.join(sorted(OPERATORS))}, or FILE.py:FUNCTION; got {word!r}")
+        guess = "".join(f" Did you mean {name}?" for name in get_close_matches(_built_in_name(word), OPERATORS, 1))
+        raise invalid(f"unknown OP {word!r}.{guess} For your own, write FILE.py:FUNCTION; --help lists the rest")
     return OPERATORS[_built_in_name(word)]
 
 

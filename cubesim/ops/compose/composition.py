@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial, update_wrapper
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -12,15 +11,15 @@ import numpy as np
 
 from cubesim.errors import invalid
 from cubesim.formats.arguments import shape_text
-from cubesim.formats.arrays import as_array, format_of, is_tensor, tensors_in_tensors_out, to_tensor
+from cubesim.formats.arrays import as_array, is_tensor, tensors_in_tensors_out, to_tensor
 from cubesim.formats.convert import widen
-from cubesim.formats.mx import MXArray
-from cubesim.hardware.lookup import get_chip
 from cubesim.ops.compose import variants
+from cubesim.ops.compose.outputs import combined_plan, named_outputs, owned
 from cubesim.ops.compose.recorder import Recorder
 from cubesim.ops.compose.replay import Float64Replay, Replay, widened
 from cubesim.ops.compose.surroundings import Surroundings
 from cubesim.ops.compose.tape import Tape, leaves, mapped
+from cubesim.ops.compose.tensors import TracedTensor
 from cubesim.ops.plan import Call, Handler, Operator, Plan, intercepting
 from cubesim.ops.traits import Roles
 
@@ -55,13 +54,18 @@ class Composition(Operator[...]):
         self, function: Function, reference: Function | None = None, tensors: frozenset[str] = frozenset()
     ) -> None:
         """`tensors` names the parameters whose arrays the function takes as torch tensors."""
-        if not callable(function) or isinstance(function, type | np.ufunc):
-            raise invalid(f"op must be an operator, such as cubesim.matmul, or a function of them; got {function!r}")
+        if isinstance(function, np.ndarray) or is_tensor(function):
+            raise invalid("op must be an operator, got an array; pass the operator itself, then its arguments")
+        if not callable(function) or isinstance(function, type | np.ufunc) or inspect.isbuiltin(function):
+            raise invalid(
+                f"op must be an operator, such as cubesim.matmul, or a function of them; got {function!r:.80}"
+            )
         if reference is not None and not callable(reference):
             raise invalid(f"reference must be a function, got {type(reference).__name__}")
         self.__name__ = type(function).__name__
         update_wrapper(self, function, updated=())
         self.function, self.given_reference, self._tensors = function, reference, tensors
+        self._by_tensors = {tensors: self}
         self._adds_chip = not _takes(function, "chip")
         self.__signature__ = _with_chip(inspect.signature(function))
         self.prepare = self._prepare
@@ -69,8 +73,12 @@ class Composition(Operator[...]):
 
     def taking_tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Composition":
         named = (*zip(self._positional_names(), args, strict=False), *kwargs.items())
-        tensors = self._tensors | {name for name, x in named if any(map(is_tensor, leaves(x)))}
-        return self if tensors == self._tensors else Composition(self.function, self.given_reference, tensors)
+        tensors = self._tensors | {
+            name for name, x in named if any(is_tensor(each) or isinstance(each, TracedTensor) for each in leaves(x))
+        }
+        if tensors not in self._by_tensors:  # kept, since a loop's steps are told by their operator
+            self._by_tensors[tensors] = Composition(self.function, self.given_reference, tensors)
+        return self._by_tensors[tensors]
 
     def _positional_names(self) -> Iterator[str]:
         for name, parameter in self.__signature__.parameters.items():
@@ -107,7 +115,7 @@ class Composition(Operator[...]):
                 kwargs = {**kwargs, "chip": chip}
             if isinstance(step, Composition) and step.given_reference is None:
                 return step._with_steps(args, kwargs, on_step, stand_in)
-            return handler(step, args, kwargs)
+            return handler(as_operator(step, *args, **kwargs), args, kwargs)
 
         with intercepting(on_step):
             return stand_in(self.function)(*args, **self._own(kwargs))
@@ -122,18 +130,26 @@ class Composition(Operator[...]):
             raise invalid(f"{self.__name__}: {error}") from None
         args, kwargs = mapped(_as_array, (args, kwargs))
         run = self._follow(args, kwargs)
-        outputs = _named_outputs(run.output, self.__name__)
-        plan, unused = _plan(self.__name__, run.steps, next(iter(outputs.values())), kwargs.get("chip")), [run.output]
+        outputs = named_outputs(run.output, self.__name__)
+        plan, unused = (
+            combined_plan(self.__name__, run.steps, next(iter(outputs.values())), kwargs.get("chip")),
+            [run.output],
+        )
 
         def rerun() -> Any:
             if unused:
                 return unused.pop()
-            return _owned(Replay(tape).run()) if tape else self._run_whole(args, kwargs).output
+            return owned(Replay(tape).run()) if tape else self._run_whole(args, kwargs).output
 
         def reference() -> Any:
             if self.given_reference is None and tape is not None:
-                return _owned(Float64Replay(tape).run())
-            return self._call_reference(args, kwargs, shapes)
+                return owned(Float64Replay(tape).run())
+            result = self.call_reference(args, kwargs)
+            found = [each.shape for each in named_outputs(result, "the reference").values()]
+            if found != shapes:
+                texts = (", ".join(map(shape_text, each)) for each in (found, shapes))
+                raise invalid("the reference gives shape {}, but the function gives {}".format(*texts))
+            return result
 
         tape, shapes = run.tape, [each.shape for each in outputs.values()]
         roles = Roles(
@@ -165,7 +181,7 @@ class Composition(Operator[...]):
             result = self._with_steps(*self._handed_over(traced, args, kwargs), recorder.step, stand_in)
         finally:
             recorder.is_open = False
-        output = _owned(recorder.finish(result))
+        output = owned(recorder.finish(result))
         steps = [(entry.plan, entry.roles) for entry in recorder.tape.entries if entry.plan and entry.roles]
         if not steps or not recorder.tape.follows_result:
             raise invalid(
@@ -184,20 +200,16 @@ class Composition(Operator[...]):
 
         args, kwargs = self._handed_over(_copied, args, kwargs)
         output = self._with_steps(args, kwargs, note)
-        return _Run(_owned(mapped(_as_array, output)), steps, None)
+        return _Run(owned(mapped(_as_array, output)), steps, None)
 
-    def _call_reference(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: list[tuple[int, ...]]) -> Any:
+    def call_reference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function: Any = self.given_reference
         bound = self.__signature__.bind(*args, **kwargs)
         if not _takes(function, "chip"):
             bound.arguments.pop("chip", None)
         args, kwargs = self._handed_over(_copied, *mapped(widened, (bound.args, bound.kwargs)))
         with intercepting(None):
-            result = _owned(mapped(_as_array, function(*args, **kwargs)))
-        found = [each.shape for each in _named_outputs(result, "the reference").values()]
-        if found != shapes:
-            texts = (", ".join(map(shape_text, each)) for each in (found, shapes))
-            raise invalid("the reference gives shape {}, but the function gives {}".format(*texts))
+            result = owned(mapped(_as_array, function(*args, **kwargs)))
         return mapped(lambda x: widen(x) if isinstance(x, np.ndarray) else x, result)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -211,7 +223,7 @@ class Composition(Operator[...]):
 
 
 def _takes(function: Function, name: str) -> bool:
-    return name in inspect.signature(function).parameters
+    return not inspect.isbuiltin(function) and name in inspect.signature(function).parameters
 
 
 def _with_chip(signature: inspect.Signature) -> inspect.Signature:
@@ -229,45 +241,3 @@ def _copied(x: Any, as_tensor: bool) -> Any:
 
 def _as_array(x: Any) -> Any:
     return as_array(x, "a tensor") if is_tensor(x) else x
-
-
-def _owned(result: Any) -> Any:
-    """Arrays that nothing else can change, in a tuple if there are several."""
-    if isinstance(result, list):
-        result = tuple(result)
-    return mapped(_owned_array, result)
-
-
-def _owned_array(x: Any) -> Any:
-    if isinstance(x, np.generic | float) or (isinstance(x, np.ndarray) and not x.flags.writeable):
-        return np.array(x)
-    return x
-
-
-def _named_outputs(result: Any, source: str) -> dict[str, Any]:
-    parts = result if isinstance(result, tuple) else (result,)
-    names = getattr(result, "_fields", [f"output {index}" for index in range(len(parts))])
-    outputs = {name: part for name, part in zip(names, parts, strict=True) if part is not None}
-    if not outputs or not all(isinstance(part, np.ndarray | MXArray) for part in outputs.values()):
-        got = ", ".join(type(part).__name__ for part in leaves(result))
-        raise invalid(f"{source} must return an array or a tuple of arrays, got {got or 'nothing'}")
-    return outputs
-
-
-def _plan(name: str, steps: list[tuple[Plan, Roles]], output: Any, chip: Any) -> Plan:
-    """That of the step with the longest sum, which sets the standards' tolerances, with every step's evidence."""
-    format = output.format if isinstance(output, MXArray) else format_of(output, "the output")
-    plans = [plan for plan, _ in steps]
-    if not plans:
-        return Plan(name, get_chip(chip or "910b"), output.shape, format)
-    return replace(
-        max(plans, key=lambda plan: (plan.kind is not None, plan.depth)),
-        operator=name,
-        shape=output.shape,
-        format=format,
-        operand_steps={},
-        output_steps=plans[-1].output_steps if plans[-1].format == format else (),
-        roundings=max(plan.roundings for plan in plans) + len({plan.operator for plan in plans}),
-        claims=tuple(dict.fromkeys(claim for plan in plans for claim in plan.claims)),
-        notes=tuple(dict.fromkeys(note for plan in plans for note in plan.notes)),
-    )

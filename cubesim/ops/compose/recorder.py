@@ -11,7 +11,16 @@ from cubesim.formats.arrays import is_tensor
 from cubesim.formats.mx import MXArray
 from cubesim.ops.compose.tape import Entry, Line, Slot, Tape, mapped
 from cubesim.ops.compose.tensors import TracedTensor
-from cubesim.ops.compose.traced import Traced, calling_line, frozen, is_float, read_only, shares_first, zeroing
+from cubesim.ops.compose.traced import (
+    Traced,
+    TracedNumber,
+    calling_line,
+    frozen,
+    is_float,
+    read_only,
+    shares_first,
+    zeroing,
+)
 from cubesim.ops.plan import Call, Operator, intercepting
 
 MAX_ENTRIES = 2_000_000
@@ -76,7 +85,7 @@ class Recorder:
         """
         if not self.is_open or traced.slot in self._captured:
             return np.array(traced.value)
-        if is_float(traced.value):
+        if is_float(traced.value) or isinstance(traced, TracedNumber):
             raise calling_line(outside="cubesim").refusal(
                 "values leave the arrays that cubesim follows, so the reference cannot stay in float64. Convert with "
                 "cubesim.cast or .astype, and make buffers with np.empty_like(x, shape=..., dtype=...)"
@@ -84,6 +93,12 @@ class Recorder:
         values = np.array(traced.value)
         self.tape.entries.append(Entry(calling_line(outside="cubesim"), np.asarray, (traced.slot,), {}, values))
         return values.copy()
+
+    def number(self, traced: Traced) -> float:
+        """A plain float, which must be the same in every replay."""
+        if self.is_open:
+            self.tape.entries.append(Entry(calling_line(), float, (traced.slot,), {}, float(traced.value)))
+        return float(traced.value)
 
     def finish(self, result: Any) -> Any:
         result = mapped(self._given, result)
@@ -113,6 +128,8 @@ class Recorder:
         return traced
 
     def _traced(self, value: Any) -> Any:
+        if type(value) is float:
+            return TracedNumber(self, Slot(next(self._indices), (), None), value)
         if not isinstance(value, np.ndarray | np.generic | MXArray):
             return value
         dtype = None if isinstance(value, MXArray) else value.dtype

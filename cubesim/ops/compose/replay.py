@@ -152,6 +152,8 @@ def widened(x: Any) -> Any:
 
 def _step_reference(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     step: Any = entry.function
+    if getattr(step, "given_reference", None):  # its kernel may not take float64
+        return step.call_reference(args, kwargs)
     for given_args, given_kwargs in ((args, kwargs), mapped(widened, (args, kwargs))):
         try:
             return step.prepare(*given_args, **given_kwargs).reference()
@@ -188,7 +190,7 @@ def _widened_argument(x: Any, kinds: tuple[str, ...] = ("float",)) -> Any:
 
 def _agree(recorded: Any, found: Any) -> bool:
     if isinstance(recorded, Slot):
-        return recorded.shape == getattr(found, "shape", None)
+        return recorded.shape == (() if type(found) is float else getattr(found, "shape", None))
     if isinstance(recorded, bool | int | float | np.ndarray):
         return np.array_equal(recorded, found, equal_nan=isinstance(recorded, float))
     return True

@@ -6,6 +6,7 @@ runs as a copy whose globals, closure and defaults hold stand-ins. The program's
 
 import builtins
 import inspect
+import math
 import sys
 import sysconfig
 from abc import ABCMeta
@@ -39,6 +40,7 @@ class Surroundings:
         self._recorder, self._home = recorder, getattr(function, "__module__", None)
         self._stand_ins: dict[int, tuple[Any, Any]] = {}  # each beside its original, which keeps the id in use
         self._builtins = vars(builtins) | {"isinstance": self._isinstance, "__import__": self._import}
+        self._builtins["float"] = self.stand_in(float)
 
     def stand_in(self, item: Any) -> Any:
         if id(item) in self._stand_ins:
@@ -60,11 +62,11 @@ class Surroundings:
             changes = any(self.stand_in(each) is not each for each in parts)
             return mapped(self.stand_in, item) if changes else item
         if isinstance(item, ModuleType):
-            is_followed = item.__name__ in _ARRAY_LIBRARIES or self._is_users(item.__name__)
+            is_followed = item.__name__ in (*_ARRAY_LIBRARIES, "math") or self._is_users(item.__name__)
             return _Module(item, self.stand_in) if is_followed else item
         if isinstance(item, type):
-            if issubclass(item, np.generic) and "float" in item.__name__ and item is not np.floating:
-                return _FloatType(self._recorder, np.dtype(item))
+            if item is float or (issubclass(item, np.generic) and "float" in item.__name__ and item is not np.floating):
+                return _FloatType(self._recorder, item)
             return self._class(item) if self._is_plain(item) else item
         if self._is_plain(type(item)) or type(item) is SimpleNamespace:
             kind = self.stand_in(type(item))
@@ -90,30 +92,28 @@ class Surroundings:
             return partial(self._recorder.numpy, item)
         if name in _MAKERS and item is getattr(sys.modules.get("torch"), name, None):
             return partial(TracedTensor.made, self._recorder, item)
-        return partial(self._on_lists, item) if kind is type(np.sum) else item
+        is_recorded = kind is type(np.sum) or item is getattr(math, name, None)
+        return partial(self._if_traced, item) if name and is_recorded else item
 
-    def _on_lists(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`np.sum([x, y])` does not ask the list's items."""
+    def _if_traced(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`np.sum([x, y])` does not ask the list's items, nor does `math.sqrt(x)` ask x."""
         is_traced = any(isinstance(each, Traced) for each in leaves((args, kwargs)))
         return self._recorder.numpy(function, *args, **kwargs) if is_traced else function(*args, **kwargs)
 
     def _function(self, function: FunctionType) -> FunctionType:
         if id(module := function.__globals__) not in self._stand_ins:
             self._remember(module, _Globals(module, self.stand_in, self._builtins))
-        cells, new = function.__closure__ or (), []
-        for cell in cells:
-            if id(cell) not in self._stand_ins:
-                new.append((cell, self._remember(cell, CellType())))
+        cells = function.__closure__ or ()
+        new = [
+            (cell, self._remember(cell, CellType()))
+            for name, cell in zip(function.__code__.co_freevars, cells, strict=True)
+            # `super()` needs the class that the method was written in.
+            if name != "__class__" and id(cell) not in self._stand_ins and _holds_an_object(cell)
+        ]
         copy = FunctionType(function.__code__, self.stand_in(module), closure=tuple(map(self.stand_in, cells)))
         self._remember(function, copy)
         for cell, own in new:
-            try:
-                contents = cell.cell_contents
-            except ValueError:  # the variable is not assigned yet
-                continue
-            # `super()` needs the class that the method was written in.
-            is_own_class = function.__code__.co_freevars[list(map(id, cells)).index(id(cell))] == "__class__"
-            own.cell_contents = contents if is_own_class else self.stand_in(contents)
+            own.cell_contents = self.stand_in(cell.cell_contents)
         copy.__defaults__, copy.__kwdefaults__ = map(self.stand_in, (function.__defaults__, function.__kwdefaults__))
         vars(copy).update(vars(function))
         return copy
@@ -174,19 +174,37 @@ class _Module:
 
 
 class _FloatType:
-    """Such as `np.float32`: a dtype as before, but calling it is a cast that is recorded."""
+    """Such as `np.float32` or `float`: a type as before, but calling it is a conversion that is recorded."""
 
-    def __init__(self, recorder: Recorder, dtype: np.dtype) -> None:
-        self._recorder, self.dtype, self.__name__ = recorder, dtype, dtype.type.__name__
+    def __init__(self, recorder: Recorder, kind: type) -> None:
+        self.__recorder, self.__kind, self.dtype = recorder, kind, np.dtype(kind)
 
     def __call__(self, x: Any = 0) -> Any:
-        return self._recorder.numpy(_converted, x, self.dtype)
+        if self.__kind is float:
+            return self.__recorder.numpy(float, x) if isinstance(x, Traced) else float(x)
+        return self.__recorder.numpy(_converted, x, self.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__kind, name)
+
+    def __or__(self, other: Any) -> Any:
+        return self.__kind | other
+
+    __ror__ = __or__
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other == self.dtype.type
+        return other is self or other == self.__kind
 
     def __hash__(self) -> int:
-        return hash(self.dtype.type)
+        return hash(self.__kind)
+
+
+def _holds_an_object(cell: CellType) -> bool:
+    """Other cells stay shared, so that a counter still counts."""
+    try:
+        return not isinstance(cell.cell_contents, int | str | None)
+    except ValueError:  # the variable is not assigned yet
+        return False
 
 
 def _converted(x: Any, dtype: Any) -> Any:

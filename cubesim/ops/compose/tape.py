@@ -39,7 +39,7 @@ class Slot:
 
     index: int
     shape: tuple[int, ...]
-    dtype: np.dtype | None  # None for an MXArray
+    dtype: np.dtype | None  # None for an MXArray or a Python float
 
     @property
     def is_integer(self) -> bool:

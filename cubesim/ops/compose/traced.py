@@ -1,5 +1,7 @@
 """Arrays that record what a function does with them."""
 
+import copy
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -76,12 +78,15 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         self.recorder, self.slot, self.value = recorder, slot, value
 
     __getitem__ = _recorded(operator.getitem)
-    __bool__, __int__, __float__ = _recorded(bool), _recorded(int), _recorded(float)
+    __bool__, __int__ = _recorded(bool), _recorded(int)
     __index__, __hash__ = _recorded(operator.index), _recorded(hash)
 
+    def __float__(self) -> float:
+        return self.recorder.number(self)
+
     def __deepcopy__(self, memo: Any = None) -> Any:
-        copy = self.recorder.numpy(Member("copy"), self)
-        return type(self)(self.recorder, copy.slot, copy.value)
+        made = self.recorder.numpy(copy.copy, self)
+        return type(self)(self.recorder, made.slot, made.value)
 
     __copy__ = __deepcopy__
 
@@ -139,6 +144,27 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)
+
+
+class TracedNumber(Traced):
+    """A Python float, as `x.item()` gives. Unlike a NumPy float64, it does not widen the array that it meets."""
+
+    __round__, __floor__, __ceil__ = _recorded(round), _recorded(math.floor), _recorded(math.ceil)
+    __neg__, __abs__ = _recorded(operator.neg), _recorded(abs)
+
+
+def _on_numbers(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: TracedNumber, other: Any) -> Any:
+        if isinstance(other, Traced) and not isinstance(other, TracedNumber):
+            return NotImplemented
+        return self.recorder.numpy(function, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    for _prefix in ("", "i", "r"):
+        setattr(TracedNumber, f"__{_prefix}{_name}__", _on_numbers(getattr(operator, _name), _prefix == "r"))
 
 
 def _flat_to_read(x: np.ndarray) -> np.ndarray:

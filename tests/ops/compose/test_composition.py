@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -148,8 +149,8 @@ def branching_on_rounding(a, b):
 
 
 def with_a_python_number(a, b):
-    largest = float(matmul(a, b).max())
-    return vector.divide(matmul(a, b), largest)
+    largest = Fraction(*matmul(a, b).max().as_integer_ratio())
+    return vector.divide(matmul(a, b), float(largest))
 
 
 def on_bits(a, b):

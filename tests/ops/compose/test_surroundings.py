@@ -1,6 +1,7 @@
 """The reference stays in float64 wherever a function keeps its arrays, and in torch too."""
 
 import copy
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from cubesim import CubeSimError, matmul, mmad
 from tests.ops.compose import helper
 from tests.ops.compose.test_composition import PRODUCT, A, B, assert_float64
 
+BITS = B.view(np.uint16)
 TENSORS = torch.from_numpy(A), torch.from_numpy(B)
 
 
@@ -53,6 +55,12 @@ def summing_codes(a, b):
     return total.astype(np.int64) * left_scales[:, None] * right_scales
 
 
+def with_python_numbers(a, b):
+    product = matmul(a, b)
+    scale = math.sqrt(max(float(product.max()), 1e-6)) + 1 / product.min().item()
+    return cubesim.vector.mul(product / scale, scale).astype(float)
+
+
 def in_torch(a, b):
     total = torch.zeros(24, 16, dtype=a.dtype, device=a.device)
     for k in range(0, a.size(1), 8):
@@ -75,11 +83,12 @@ def check(function, arguments, expected):
         Child(B).__call__,
         importing,
         summing_codes,
+        with_python_numbers,
         lambda a, b: cubesim.operator(helper.tiled)(a, b),
         lambda a, b: Layer(b)(a, None),
         lambda a, b: matmul(a, B / 3) * 3,
         lambda a, b, weights={"w": B}: matmul(a, weights["w"] / 3) * 3,
-        lambda a, b, stored=B.view(np.uint16): matmul(a, stored.view(np.float16)),
+        lambda a, b, stored=BITS: matmul(a, stored.view(np.float16)),
         lambda a, b: np.float16(mmad(a, b)) * np.float16(0.3) / 0.3,
         lambda a, b: np.sum([mmad(a[:, :8], b[:8]), mmad(a[:, 8:], b[8:])], axis=0),
         lambda a, b: mmad(a, b) * np.sqrt(np.arange(1, 17, dtype=np.int8)) / np.arange(1, 17) ** 0.5,
@@ -101,6 +110,21 @@ def test_arrays_that_a_function_captures_or_makes_are_followed(function):
 )
 def test_tensors_keep_torchs_meanings(function, expected):
     check(function, TENSORS, expected)
+
+
+def test_a_launcher_with_a_reference_can_be_a_step():
+    @cubesim.operator(reference=torch.mm)
+    def launcher(a, b):
+        assert a.dtype == torch.float16 and a.data_ptr()
+        return matmul(a, b)
+
+    check(lambda a, b: launcher(a / 3, b).float() * 3, TENSORS, PRODUCT)
+
+
+@pytest.mark.parametrize(("op", "words"), [(torch.matmul, "function of them"), (A, "got an array")])
+def test_what_is_no_function_of_operators_is_refused(op, words):
+    with pytest.raises(CubeSimError, match=words):
+        cubesim.predict(op, A, B)
 
 
 def test_only_the_tensors_among_the_arguments_are_tensors():

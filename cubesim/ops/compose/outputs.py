@@ -1,0 +1,56 @@
+"""A composition's results, and the plan that describes them."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cubesim.errors import invalid
+from cubesim.formats.arrays import format_of
+from cubesim.formats.mx import MXArray
+from cubesim.hardware.lookup import get_chip
+from cubesim.ops.compose.tape import leaves, mapped
+from cubesim.ops.plan import Plan
+from cubesim.ops.traits import Roles
+
+
+def owned(result: Any) -> Any:
+    """Arrays that nothing else can change, in a tuple if there are several."""
+    if isinstance(result, list):
+        result = tuple(result)
+    return mapped(_owned_array, result)
+
+
+def _owned_array(x: Any) -> Any:
+    if isinstance(x, np.generic | float) or (isinstance(x, np.ndarray) and not x.flags.writeable):
+        return np.array(x)
+    return x
+
+
+def named_outputs(result: Any, source: str) -> dict[str, Any]:
+    parts = result if isinstance(result, tuple) else (result,)
+    names = getattr(result, "_fields", [f"output {index}" for index in range(len(parts))])
+    outputs = {name: part for name, part in zip(names, parts, strict=True) if part is not None}
+    if not outputs or not all(isinstance(part, np.ndarray | MXArray) for part in outputs.values()):
+        got = ", ".join(type(part).__name__ for part in leaves(result))
+        raise invalid(f"{source} must return an array or a tuple of arrays, got {got or 'nothing'}")
+    return outputs
+
+
+def combined_plan(name: str, steps: list[tuple[Plan, Roles]], output: Any, chip: Any) -> Plan:
+    """That of the step with the longest sum, which sets the standards' tolerances, with every step's evidence."""
+    format = output.format if isinstance(output, MXArray) else format_of(output, "the output")
+    plans = [plan for plan, _ in steps]
+    if not plans:
+        return Plan(name, get_chip(chip or "910b"), output.shape, format)
+    return replace(
+        max(plans, key=lambda plan: (plan.kind is not None, plan.depth)),
+        operator=name,
+        shape=output.shape,
+        format=format,
+        operand_steps={},
+        output_steps=plans[-1].output_steps if plans[-1].format == format else (),
+        roundings=max(plan.roundings for plan in plans) + len({plan.operator for plan in plans}),
+        claims=tuple(dict.fromkeys(claim for plan in plans for claim in plan.claims)),
+        notes=tuple(dict.fromkeys(note for plan in plans for note in plan.notes)),
+    )

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from cubesim.engine import elementary
-from cubesim.formats.arrays import format_of
-from cubesim.formats.catalog import FLOAT32, Format, Rounding
+from cubesim.formats.catalog import FLOAT32, Format, Rounding, get_format
 from cubesim.formats.codec import decode, encode
 from cubesim.formats.convert import cast_formula, convert_value
 from cubesim.formats.rounding import Conversion, flush_subnormals, round_to_integer
 from cubesim.hardware.chip import Chip
-from cubesim.jit.elementwise import elementwise
+from cubesim.jit.elementwise import prepare
 from cubesim.jit.values import (
     F32,
     F64,
@@ -191,8 +191,18 @@ def apply(
     steps: tuple[Conversion, ...] = (),
 ) -> np.ndarray:
     """Set `out` to `operation(unit, *operands)` after the roundings in `steps`. The operands broadcast."""
-    formats = tuple([format_of(x, "an operand") for x in (out, *operands)])
-    return elementwise(on_codes, (operation, unit, steps, formats), operands, out)
+    _prepare(operation, unit, steps, *[(x.shape, x.strides, x.dtype) for x in (out, *operands)])(out, *operands)
+    return out
+
+
+@lru_cache(maxsize=1024)
+def _prepare(
+    operation: Callable[..., Value], unit: VectorUnit, steps: tuple[Conversion, ...], *arrays: Any
+) -> Callable[..., object]:
+    """From each array's shape, strides and dtype, which hash faster than formats do."""
+    formats = tuple([get_format(dtype, "the dtype of an operand") for _, _, dtype in arrays])
+    layouts = tuple([(shape, strides, dtype.itemsize) for shape, strides, dtype in arrays])
+    return prepare(on_codes, (operation, unit, steps, formats), layouts)
 
 
 def tree(x: Value, operation: Callable[[Value, Value], Value]) -> Value:

@@ -95,3 +95,9 @@ def test_mistakes_are_named():
         numba.njit(lambda x: round_to(x, "fp17"))(1.0)
     with pytest.raises(TypingError, match="must be constants"):
         numba.njit(lambda x, dtype: round_to(x, dtype))(1.0, "fp16")
+
+
+def test_a_whole_tile_can_be_rounded():
+    x = sample("ties", FLOAT32, (6, 9), 0).T
+    rounded = numba.njit(lambda tile: round_to(tile, "bf16"))(x)
+    np.testing.assert_array_equal(rounded, cast(cast(x, "bf16"), FLOAT32), strict=True)

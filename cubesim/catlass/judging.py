@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,8 @@ def diagnosed(
     output = tuple(outputs) if len(outputs) > 1 else problem.from_stored(outputs[0])
 
     # Read-only, so that the composition need not copy them. Behind a proxy, their unpacking is not traced.
-    kernel = partial(problem.device, MappingProxyType({key: read_only(x) for key, x in data.items()}))
+    stored: Any = MappingProxyType({key: read_only(x) for key, x in data.items()})
+    kernel = partial(problem.device, stored)
     pipeline = Composition(kernel)
     pipeline.__name__ = name
     tape = pipeline.prepare().tape

@@ -185,7 +185,7 @@ def test_compare_reads_raw_files_and_exits_with_its_verdict(run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("predict conv 4x4", "OP must be one of "),
+        ("predict conv 4x4", "unknown OP 'conv'. Did you mean conv"),
         ("predict matmul 4x4", "matmul takes A B [BIAS], got 1 tensor"),
         ("predict matmul 4x4 4x4 --stride 2", "matmul has no option --stride"),
         ("predict matmul 4x4 5x4", "(5, 4)"),

@@ -6,7 +6,6 @@ runs as a copy whose globals, closure and defaults hold stand-ins. The program's
 
 import builtins
 import inspect
-import math
 import sys
 import sysconfig
 from abc import ABCMeta
@@ -88,12 +87,13 @@ class Surroundings:
         if kind is FunctionType and self._is_users(item.__module__):
             return self._function(item)
         name = getattr(item, "__name__", "") if inspect.isroutine(item) or kind is type(np.sum) else ""
-        if name in _MAKERS and item is getattr(np, name, None):
+        if name in _MAKERS and _belongs(item, "numpy"):
             return partial(self._recorder.numpy, item)
-        if name in _MAKERS and item is getattr(sys.modules.get("torch"), name, None):
+        if name in _MAKERS and _belongs(item, "torch"):
             return partial(TracedTensor.made, self._recorder, item)
-        is_recorded = kind is type(np.sum) or item is getattr(math, name, None)
-        return partial(self._if_traced, item) if name and is_recorded else item
+        if kind is type(np.sum) or (name and _belongs(item, "math")):
+            return partial(self._if_traced, item)
+        return item
 
     def _if_traced(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`np.sum([x, y])` does not ask the list's items, nor does `math.sqrt(x)` ask x."""
@@ -197,6 +197,10 @@ class _FloatType:
 
     def __hash__(self) -> int:
         return hash(self.__kind)
+
+
+def _belongs(function: Any, module_name: str) -> bool:
+    return function is getattr(sys.modules.get(module_name), function.__name__, None)
 
 
 def _holds_an_object(cell: CellType) -> bool:

@@ -32,7 +32,7 @@ class InTorch:
         tensor_args, tensor_kwargs = mapped(_as_tensor, (args, kwargs))
         result = self.function(*tensor_args, **tensor_kwargs)
         if type(result).__module__ == "torch.return_types":
-            result = namedtuple("Results", result.__match_args__)(*result)  # type: ignore[misc]
+            result = namedtuple("Results", result.__match_args__)(*result)
 
         def back(x: Any) -> Any:
             if not is_tensor(x):

@@ -79,20 +79,27 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
         failure = closeness.failure()
     if not failure:
         return as_close("the simulation")
+    doubt = _bug(invocation, closeness, failure, notes, device.shape) if invocation.call.products else None
     kinds = [plan.kind]
     chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))
     choices = itertools.chain(other_routes(invocation), other_chips(invocation, chips))
     followed = (choice._replace(output=_patched(choice.output, free, simulated)) for choice in choices)
     if found := by_choices(closeness, failure, followed):
-        return found._replace(reason=" ".join([found.reason, *notes]))
+        return found._replace(reason=" ".join([found.reason, *notes]), doubt=None if found.cause else doubt)
     if not (failure := _after_more_samples(invocation, closeness)):
-        return as_close("the simulation is on such data")
+        return as_close("the simulation is on such data")._replace(doubt=doubt)
+    return _bug(invocation, closeness, failure, notes, device.shape)
+
+
+def _bug(
+    invocation: Invocation, closeness: Closeness, failure: Failure, notes: list[str], shape: tuple[int, ...]
+) -> Judgement:
     errors, level = closeness.errors, closeness.noise
     return Judgement(
         "bug",
         " ".join([_shortfall(failure), *notes]),
-        wrong=closeness.wrong().reshape(device.shape),
-        unrounded=invocation.call.accumulators or partial(errors.reference.reshape, device.shape),
+        wrong=closeness.wrong().reshape(shape),
+        unrounded=invocation.call.accumulators or partial(errors.reference.reshape, shape),
         noise=lambda points: level * errors.units_at(points),
     )
 

@@ -59,6 +59,8 @@ class Judgement(NamedTuple):
     wrong: np.ndarray | None = None
     unrounded: Callable[[], np.ndarray] | None = None
     noise: Callable[[np.ndarray], np.ndarray] = np.zeros_like
+    # For an output that only a noisier route excuses: the bug that it is, if missing or extra terms reproduce it.
+    doubt: "Judgement | None" = None
 
     @classmethod
     def of_choice(cls, choice: Choice) -> "Judgement":

@@ -11,10 +11,11 @@ import numpy as np
 
 from cubesim.analysis.compare.comparison import Element, worst_elements
 from cubesim.analysis.diagnose import region
-from cubesim.analysis.diagnose.causes.search import find_faults
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.search import Fault, find_faults
 from cubesim.analysis.diagnose.judge import judge
 from cubesim.analysis.diagnose.report import Diagnosis
-from cubesim.analysis.diagnose.subject import Outcome, differing, is_float_product
+from cubesim.analysis.diagnose.subject import Judgement, Outcome, differing, is_float_product
 from cubesim.engine.scan import Terms, scan
 from cubesim.errors import CubeSimError, Status, invalid
 from cubesim.files import Printed, load_printed
@@ -32,6 +33,8 @@ from cubesim.report.metrics import measure, ranked
 
 _SEVERITY = ("exact", "rounding", "unjudged", "bug")
 _WORST_SHOWN = 3
+_OTHER_TERMS = (Cause.DROPPED_KEY_BLOCK, Cause.UNMASKED_TAIL, Cause.MASK_MISALIGNED, Cause.DROPPED_K_RANGE)
+_FEWEST_EXPLAINED, _EXPLAINED_SHARE = 16, 0.8
 _ASSUMED_K = 4096  # of the sums behind arrays that come with no operator
 _COARSEST_DIGIT = 1 / 16  # of the values' RMS
 
@@ -120,7 +123,9 @@ def _diagnose(
     device, simulated = np.atleast_1d(device), np.atleast_1d(expected)
     if not (count := int(np.count_nonzero(differing(device, simulated)))):
         return base
-    judgement = judge(invocation, device, simulated, outcome)
+    judgement, faults = judge(invocation, device, simulated, outcome), None
+    if judgement.doubt and _show_other_terms(found := _faults(invocation, device, simulated, judgement.doubt)):
+        judgement, faults = judgement.doubt, found
     if base.verdict == "unjudged" and judgement.verdict != "bug":
         return base
     fact = f"{count:,} of {counted(expected.size, 'element')} {'differs' if count == 1 else 'differ'}"
@@ -129,25 +134,30 @@ def _diagnose(
         base = replace(base, remarks=("The output was judged to the digits printed.",))
     if not explain or judgement.wrong is None or judgement.unrounded is None:
         return replace(base, reason=f"{fact} from the simulated bits. {judgement.reason}")
-    wrong, describe = judgement.wrong, partial(region.describe, roles=invocation.call.roles)
-    faults = find_faults(
-        invocation,
-        device,
-        simulated,
-        unrounded=np.atleast_1d(judgement.unrounded()),
-        noise=judgement.noise,
-        wrong=wrong,
-        describe=describe,
-    )
+    wrong, faults = judgement.wrong, faults or _faults(invocation, device, simulated, judgement)
     return replace(
         base,
         reason=judgement.reason,
         faults=tuple(fault if shape else replace(fault, region=()) for fault in faults),
         region=region.bounding_box(wrong)[: len(shape)],
-        location=describe(wrong),
+        location=region.describe(wrong, invocation.call.roles),
         wrong=wrong.reshape(shape),
         worst=_worst(device.reshape(shape), expected, wrong.reshape(shape)),
     )
+
+
+def _faults(invocation: Invocation, device: np.ndarray, simulated: np.ndarray, bug: Judgement) -> list[Fault]:
+    assert bug.wrong is not None and bug.unrounded is not None
+    unrounded, describe = np.atleast_1d(bug.unrounded()), partial(region.describe, roles=invocation.call.roles)
+    return find_faults(
+        invocation, device, simulated, unrounded=unrounded, noise=bug.noise, wrong=bug.wrong, describe=describe
+    )
+
+
+def _show_other_terms(faults: list[Fault]) -> bool:
+    """Whether nearly all the wrong elements sum other terms than they should, which no rounding imitates."""
+    explained = sum(fault.count for fault in faults if fault.cause in _OTHER_TERMS)
+    return explained >= max(_FEWEST_EXPLAINED, _EXPLAINED_SHARE * sum(fault.count for fault in faults))
 
 
 def _loaded(x: Any, **form: Any) -> Any:

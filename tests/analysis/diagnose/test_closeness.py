@@ -143,3 +143,11 @@ def test_an_activation_inside_a_function_may_cancel_in_its_tail():
     by_tanh = x / 2 * (1 + np.tanh(np.float32(np.sqrt(2 / np.pi)) * (x + np.float32(0.044715) * x**3)))
     assert diagnose(by_tanh * y, gated, x, y).verdict == "rounding"
     assert diagnose((by_tanh + np.float32(1e-4)) * y, gated, x, y).verdict == "bug"
+
+
+@pytest.mark.parametrize("key", [1234, 4095])
+def test_a_noisier_route_does_not_excuse_a_dropped_key_when_decoding(key):
+    random = np.random.default_rng(1)
+    q, k, v = (cubesim.cast(random.standard_normal((1, 4, n, 128)), "bf16") for n in (1, 4096, 4096))
+    device = cubesim.attention(q, np.delete(k, key, 2), np.delete(v, key, 2))
+    assert cubesim.diagnose(device, cubesim.attention, q, k, v).cause == "dropped_key_block"

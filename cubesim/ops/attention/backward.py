@@ -14,6 +14,7 @@ from cubesim.formats.catalog import FLOAT32, FLOAT64
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
+from cubesim.ops.attention.backward_mistakes import backward_mistakes
 from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, TorchFused, Unfused, Unlucky
 from cubesim.ops.attention.geometry import Sequences, Tile, by_head, shifted
 from cubesim.ops.attention.heads import gradient_products
@@ -114,7 +115,7 @@ def attention_backward(
         lambda: gradients(Exact(operands)),
         roles=Roles(outputs=AttentionGradients._fields, axes=traits.axes(geometry.layout, "position"), approximate=2),
         routes=routes,
-        mistakes=partial(traits.backward_mistakes, operands, attention_backward, device.forward),
+        mistakes=partial(backward_mistakes, operands, attention_backward, device.forward),
         products=partial(gradient_products, operands, grad_output),
     )
 

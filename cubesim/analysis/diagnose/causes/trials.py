@@ -20,6 +20,7 @@ _SAMPLES = 4
 _KEPT = 8
 _ALL = 0.95
 _PARTIAL = 0.8  # of the error's size may remain, for a hypothesis to be worth a second fault
+_FEWEST_FOR_PARTIAL = 16
 _NEARLY = 0.3
 _FAINT = 0.01  # of the spread of the right values
 _CPU_SECONDS = 12
@@ -155,7 +156,8 @@ class Round:
         if not result.holds:
             if not hypothesis.flexible and (core := explained_lines(patch, result)):
                 return self._try(hypothesis, core)
-            if not hypothesis.flexible and result.left < (self.nearest[0].left if self.nearest else _PARTIAL):
+            telling = not hypothesis.flexible and np.count_nonzero(patch.wrong) >= _FEWEST_FOR_PARTIAL
+            if telling and result.left < (self.nearest[0].left if self.nearest else _PARTIAL):
                 self.nearest = result, hypothesis, patch
             return False
         results = [(each, fit(hypothesis, each)) for each in self.survey]

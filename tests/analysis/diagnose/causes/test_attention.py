@@ -72,6 +72,17 @@ def test_faults_in_the_gradients():
     assert diagnose(stale, attention_backward, dy, Q, K, V).cause == "uncleared_accumulator"
 
 
+def test_running_sums_that_are_not_reset_between_tiles():
+    right, share = kernel(False), np.linspace(0.3, 0.6, 40)[:, None]
+    device = replaced(right, np.s_[:, :, 16:], share * right + (1 - share) * np.roll(right, 16, 2))
+    assert_named("uncleared_accumulator", "blend", device, attention, Q, K, V)
+
+
+def test_a_first_block_that_is_wholly_hidden_gives_nan():
+    device = replaced(attention(Q, K, V, window=(150, 0)), np.s_[:, :, 18:], np.nan)
+    assert_named("wrong_mask", "first 128 keys", device, attention, Q, K, V, window=(150, 0))
+
+
 def test_a_window_that_is_one_too_wide():
     device = kernel(CAUSAL | (KEY < ROW + 260 - 65))
     assert_named("mask_misaligned", "first visible key lay 1 too early", device, attention, Q, K, V, window=(64, 0))

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.guesses.addressing import taken
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, Guesses, buffers_of
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, spread
+from cubesim.analysis.diagnose.causes.solvers.values import ACTIVATIONS
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import format_of
@@ -21,6 +23,7 @@ from cubesim.formats.convert import cast, widen
 from cubesim.ops.compose.variants import Step, steps
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.products import Product, dots
+from cubesim.report.display import counted
 
 _WITNESSES, _MOST_CALLS, _MOST_BLOCKS = 64, 8, 16
 
@@ -92,6 +95,35 @@ def step_results(invocation: Invocation) -> Iterator[Guess]:
         yield Guess(
             Cause.FUSED_ACTIVATION, "The result went through a ReLU", run=lambda: np.maximum(widen(call.run()), 0)
         )
+
+
+def step_buffers(invocation: Invocation) -> Iterator[Guess]:
+    """The buffer between two steps was read too early, or a step took another function or an addend twice."""
+    call, shape = invocation.call, invocation.plan.shape
+    if call.roles.outputs or not shape or invocation.plan.format.bits < 16:
+        return
+    yield Guess(
+        Cause.UNWRITTEN_OUTPUT,
+        "The result was never written, and read as zeros",
+        run=lambda: np.zeros(shape, np.float32),
+    )
+    for axis in range(-min(len(shape), 2), 0):
+        for size in (size for size in (1, *TILE_SIZES) if size < shape[axis]):
+            explanation = f"The result's buffer still held that of {counted(size, ('row', 'column')[axis])} back"
+            run = partial(
+                lambda size, axis: taken(axis, np.arange(-size, shape[axis] - size) % shape[axis], call.run()),
+                size,
+                axis,
+            )
+            yield Guess(Cause.STALE_BUFFER, explanation, run=run, freedom=4, second_choice=True)
+    arrays = [each for each in buffers_of(invocation) if isinstance(each.argument, np.ndarray) and each.is_float]
+    if len(arrays) == 1 and arrays[0].array.shape == shape and call.roles.approximate:
+        for words, function in ACTIVATIONS.items():
+            run = partial(lambda function: function(widen(arrays[0].array)), function)
+            yield Guess(Cause.WRONG_FORMULA, f"This step computed {words}", run=run)
+    for each in arrays if len(arrays) == 2 and call.plan.depth <= 1 else ():
+        twice = partial(each.with_elements, lambda x: cast(2 * widen(x), x.dtype))
+        yield Guess(Cause.DOUBLED_BIAS, f"Operand {each.name} was taken twice", twice, second_choice=True)
 
 
 def step_blocks(invocation: Invocation) -> Iterator[Guess]:

@@ -62,7 +62,11 @@ def own_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
 def common_mistakes(mismatch: Mismatch, faint: bool) -> Iterator[Hypothesis]:
     common = _OF_VALUES if faint else _OF_VALUES + _OF_PLACES
     of_call = common if mismatch.products else (*common, addressing.short_sums)
-    guesses = _guesses(mismatch.invocation, of_call, (addressing.short_sums, composed.step_blocks, _settings, *common))
+    guesses = _guesses(
+        mismatch.invocation,
+        of_call,
+        (addressing.short_sums, composed.step_blocks, composed.step_buffers, _settings, *common),
+    )
     return (each.hypothesis(mismatch) for each in guesses)
 
 

@@ -10,7 +10,7 @@ from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simplest
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Matrix, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.queries import Queries, promising, reweighted
-from cubesim.formats.blocks import ceil_div, in_blocks
+from cubesim.formats.blocks import ceil_div, in_blocks, round_up
 from cubesim.ops.products import Head, dots
 
 _NEIGHBOURS = 128
@@ -132,7 +132,11 @@ def block_weights(patch: Patch) -> Iterator[Hypothesis]:
     if not isinstance(patch.matrix.form, Head):
         return
     few = Queries(Patch(patch.mismatch, patch.matrix, patch.thinned(4, 1).rows, np.arange(patch.matrix.shape[1])))
-    for size in (size for size in TILE_SIZES[::-1] if 1 < len(few.keys) / size <= len(few.values) / 2):
+    splits = {round_up(ceil_div(few.length, count), unit) for count in (2, 3, 4, 8) for unit in (1, 16, 128)}
+    for size in sorted(
+        (size for size in {*TILE_SIZES, *splits} if size and 1 < len(few.keys) / size <= len(few.values) / 2),
+        reverse=True,
+    ):
         parts = np.einsum("rbk,cbk->rcb", in_blocks(few.weights, size), in_blocks(few.values, size))
         gains = np.linalg.pinv(parts, 1e-6) @ few.target[..., None]
         if rms(few.target - (parts @ gains)[..., 0]) <= min(

@@ -72,6 +72,10 @@ def _last_block_skipped(size: int, queries: Queries) -> np.ndarray:
     return queries.with_edges(queries.first, queries.end // size * size)
 
 
+def _first_block_skipped(size: int, queries: Queries) -> np.ndarray:
+    return queries.with_edges(queries.first + -queries.first % size, queries.end)
+
+
 def _by_key_in_block(size: int, queries: Queries) -> np.ndarray:
     return queries.hidden[:, queries.keys % size]
 
@@ -84,6 +88,7 @@ _BY_BLOCKS = (
     (Cause.MASK_IGNORED, "The mask was not applied inside a query's last block of {} keys", _last_block_seen),
     (Cause.MASK_IGNORED, "The mask was not applied inside a query's first block of {} keys", _first_block_seen),
     (Cause.DROPPED_KEY_BLOCK, "Each query's last, partly hidden block of {} keys was left out", _last_block_skipped),
+    (Cause.DROPPED_KEY_BLOCK, "Each query's first, partly hidden block of {} keys was left out", _first_block_skipped),
     (Cause.MASK_MISALIGNED, "Every block of {} keys took the first block's mask", _by_key_in_block),
     (Cause.MASK_MISALIGNED, "Every block of {} queries took the first block's mask", _by_query_in_block),
 )
@@ -120,3 +125,18 @@ def _with_edges_moved(first: int, end: int, queries: Queries) -> np.ndarray:
         lags = (queries.first - queries.rows[:, None])[queries.first > 0]
         starts = np.where(queries.first > 0, starts, queries.rows[:, None] + lags[0] + first) if len(lags) else starts
     return queries.with_edges(starts, queries.end + end)
+
+
+def hidden_first_blocks(patch: Patch) -> Iterator[Hypothesis]:
+    """While every key so far is hidden by -Inf, the running maximum is -Inf too, and their difference NaN."""
+    if not isinstance(patch.matrix.form, Head) or not np.isnan(patch.device).any():
+        return
+
+    def predict(size: int, patch: Patch) -> np.ndarray | None:
+        if not isinstance(patch.matrix.form, Head):
+            return None
+        return np.where(Queries(patch).hidden[:, :size].all(1, keepdims=True), np.nan, patch.unrounded)
+
+    for size in TILE_SIZES:
+        explanation = f"Queries whose first {size} keys are all hidden give NaN, from -Inf less a maximum of -Inf"
+        yield Hypothesis(Cause.WRONG_MASK, explanation, partial(predict, size), freedom=4)

@@ -1,5 +1,6 @@
 """Look the device's values up in the right output: blocks that were moved, repeated, or added to another."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Mismatch, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.foreign_blocks import MATRIX_CAUSES
+from cubesim.analysis.diagnose.causes.solvers.lines import coefficients
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.blocks import blocks
 from cubesim.formats.catalog import FLOAT32, FLOAT64
@@ -149,3 +151,24 @@ def _distance(mismatch: Mismatch, point: int, offset: int) -> str:
         np.unravel_index((point + offset) % mismatch.device.size, shape), np.unravel_index(point, shape)
     )
     return f"{steps.tolist()} further on ({offset:+} elements)"
+
+
+def mixed_rows(patch: Patch) -> Iterator[Hypothesis]:
+    """Each row is a blend of its own result and an earlier tile's, as from running sums that were never reset."""
+    mismatch, matrix, few = patch.mismatch, patch.matrix, patch.thinned(8, 128)
+    if len(few.columns) < FRACTAL or rms(few.error) < 4 * rms(few.slack):
+        return
+    distances = [size * matrix.strides[0] for size in (1, *TILE_SIZES) if size <= few.rows[-1]]
+    distances += [matrix.start - each.start for each in mismatch.products[max(matrix.number - 1, 0) : matrix.number]]
+    for source, distance in itertools.product((mismatch.expected, mismatch.device), distances):
+        basis = finite(np.stack([few.unrounded, _shifted(source, few, -distance)], -1))
+        shares = np.linalg.pinv(basis) @ few.error[..., None]
+        left = rms(few.error - (basis @ shares)[..., 0])
+        alone = rms(few.error - basis[..., 0] * coefficients(few, basis[..., 0], 1))
+        if left <= min(2 * rms(few.slack), alone / 4):
+            where = _distance(mismatch, int(few.points.flat[-1]), -distance)
+            explanation = f"Each row is a blend of its own result and the one that belongs {where}"
+            yield Hypothesis(
+                Cause.UNCLEARED_ACCUMULATOR, explanation, support="Two numbers a row reproduce the sampled rows."
+            )
+            return

@@ -30,6 +30,7 @@ CHEAP: tuple[Solver, ...] = (
     k_range.whole_taps,
     k_range.overread,
     masks.other_masks,
+    masks.hidden_first_blocks,
     key_ranges.key_ranges,
     key_ranges.padded_keys,
     key_ranges.stale_keys,
@@ -48,7 +49,12 @@ DEAR: tuple[Solver, ...] = (
     offsets.row_statistics,
 )
 # These test their patch themselves. The first that passes is taken.
-LAST_RESORTS: tuple[Solver, ...] = (narrow_sums.narrow_sums, sparse.scattered_indices, moves.scattered_runs)
+LAST_RESORTS: tuple[Solver, ...] = (
+    narrow_sums.narrow_sums,
+    sparse.scattered_indices,
+    moves.scattered_runs,
+    moves.mixed_rows,
+)
 # These, too, but they tell less than a guess that misses only by what lay beyond a buffer.
 STATISTICAL: tuple[Solver, ...] = (
     whole_operand.misread_operand,

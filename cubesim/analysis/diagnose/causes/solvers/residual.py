@@ -110,7 +110,8 @@ def rounding_noise(patch: Patch) -> Iterator[Hypothesis]:
     mismatch = patch.mismatch
     if mismatch.invocation is None or mismatch.roles.determined or mismatch.format.bits < 16:
         return
-    if patch.product and mismatch.invocation.call.tape is None and not is_scaled(mismatch.invocation):
+    plain = patch.product and (mismatch.roles.factors or mismatch.roles.summands)
+    if plain and not is_scaled(mismatch.invocation):
         return  # a plain sum has no other steps
     sizes = np.maximum(abs(patch.unrounded), np.median(abs(patch.unrounded)))
     errors = ((patch.device - patch.unrounded) / sizes)[patch.wrong]

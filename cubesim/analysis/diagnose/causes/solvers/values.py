@@ -34,7 +34,7 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "a ReLU, so that negative results are zero": lambda x: np.maximum(x, 0),
     "a ReLU6": lambda x: np.clip(x, 0, 6),
     "a GELU in its tanh form": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
@@ -201,7 +201,7 @@ def activations(patch: Patch) -> Iterator[Hypothesis]:
     if not len(right):
         return
     yield from _clamps(patch, right, device)
-    for words, function in _ACTIVATIONS.items():
+    for words, function in ACTIVATIONS.items():
         if np.mean(abs(function(right[:32]) - device[:32]) <= abs(right[:32] - device[:32]) / 4) >= 0.75:
             predict = partial(lambda function, patch: function(patch.unrounded), function)
             yield Hypothesis(

@@ -1,0 +1,90 @@
+"""The faults that are particular to the gradients of attention."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cubesim.formats.catalog import FLOAT32
+from cubesim.formats.convert import cast, widen
+from cubesim.ops.attention.geometry import Band
+from cubesim.ops.attention.operands import Operands
+from cubesim.ops.plan import Operator, Plan
+from cubesim.ops.traits import Arguments, Mistake
+
+
+def backward_mistakes(
+    operands: Operands, backward: Operator[...], forward: Callable[[], Any], plan: Plan, arguments: Arguments
+) -> Iterator[Mistake]:
+    geometry, band = operands.geometry, operands.geometry.band
+
+    def changed(**changes: Any) -> Any:
+        return backward.prepare(**{**arguments, **changes}).run()
+
+    def times(factor: float) -> Any:
+        right = changed()
+        return right._replace(
+            **{name: cast(widen(getattr(right, name)) * factor, operands.pipeline.format) for name in ("dq", "dk")}
+        )
+
+    def exchanged() -> Any:
+        right = changed()
+        return right._replace(dk=right.dv, dv=right.dk)
+
+    def last_head_only() -> Any:
+        grad_output = np.array(arguments["grad_output"])
+        geometry.grouped(grad_output)[:, :, :-1] = 0
+        return changed(grad_output=grad_output)._replace(dq=changed().dq)
+
+    def with_first_row_sums(size: int) -> np.ndarray:
+        """An output whose products with grad_output add up, in each tile's rows, to those of the first tile."""
+        output = np.array(widen(saved["output"], FLOAT32))
+        dy, rows = geometry.grouped(widen(np.asarray(arguments["grad_output"]), FLOAT32)), geometry.grouped(output)
+        sums = (dy * rows).sum(-1, keepdims=True)
+        rows += dy * (sums.take(np.arange(sums.shape[3]) % size, 3) - sums) / (dy * dy).sum(-1, keepdims=True)
+        return cast(output, saved["output"].dtype)
+
+    if operands.mask is not None:
+        yield Mistake("mask_ignored", "The mask is not applied", {"mask": None})
+    if band != Band():
+        yield Mistake("mask_ignored", "The causal mask or window is not applied", {"causal": False, "window": None})
+        corner, other = ("bottom_right", "top_left") if band.bottom_right else ("top_left", "bottom_right")
+        sides = {"causal": False, "window": band[:2]}
+        yield Mistake("mask_misaligned", f"The mask lies at the {other.replace('_', ' ')}", {**sides, "align": other})
+        for shift, word in ((1, "late"), (-1, "early")):
+            moved = {"causal": False, "window": (band.before - shift, band.after + shift), "align": corner}
+            yield Mistake("mask_misaligned", f"The mask lies one key {word}", moved)
+    saved = dict(zip(("output", "row_max", "row_sum"), forward(), strict=True))
+    if operands.mask is not None or band != Band():
+        unmasked = {**saved, "mask": None, "causal": False, "window": None}
+        yield Mistake("mask_ignored", "The scores are recomputed without the mask of the forward pass", unmasked)
+    if band != Band():
+        for shift, word in ((1, "late"), (-1, "early")):
+            moved = {"causal": False, "window": (band.before - shift, band.after + shift), "align": corner}
+            yield Mistake("mask_misaligned", f"The mask lies one key {word} in the backward pass", saved | moved)
+        explanation = "The mask lies at the other corner in the backward pass"
+        yield Mistake("mask_misaligned", explanation, {**saved, **sides, "align": other})
+    if operands.bias is not None:
+        yield Mistake("missing_bias", "The scores are recomputed without the bias", saved | {"bias": None})
+    yield Mistake("missing_scale", "The scores are recomputed without the scale", saved | {"scale": 1.0})
+    if np.shape(arguments["k"]) == np.shape(arguments["v"]):
+        yield Mistake("swapped_operands", "dk and dv are exchanged", run=exchanged)
+    axis = 0 if geometry.layout == "TND" else -1
+    queries = np.arange(saved["row_max"].shape[axis])
+    for size in (size for size in (16, 32, 64, 128, 256) if size < len(queries)):
+        misread = {name: saved[name].take(queries % size, axis) for name in ("row_max", "row_sum")}
+        explanation = f"Every tile of {size} queries reads the first's statistics"
+        yield Mistake("wrong_offset", explanation, saved | misread)
+        yield Mistake("wrong_offset", explanation, saved | misread | {"output": with_first_row_sums(size)})
+    if operands.scale not in (0, 1):
+        yield Mistake(
+            "missing_scale", "dq and dk are not multiplied by the scale", run=partial(times, 1 / operands.scale)
+        )
+        yield Mistake("wrong_scale", "dq and dk are multiplied by the scale twice", run=partial(times, operands.scale))
+    no_output = {"output": np.zeros_like(arguments["grad_output"])}
+    yield Mistake("missing_step", "The row sums of grad_output * output are not subtracted", no_output)
+    if geometry.group > 1:
+        yield Mistake(
+            "wrong_head", "dk and dv hold only the last of the query heads that share them", run=last_head_only
+        )

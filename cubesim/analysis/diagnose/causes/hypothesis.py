@@ -122,7 +122,10 @@ def _noise(hypothesis: Hypothesis, patch: Patch, values: np.ndarray) -> np.ndarr
         relative += 2.0 ** -(mismatch.format.fraction_bits + 2)  # it was fitted to rounded values
     change = abs(values - right)
     shrinkage = np.fmin(4 * rms(values, 1) / rms(right, 1), 1)
-    noise = (patch.noise + relative * (change + rms(change, 1))) * shrinkage
+    nearby = np.minimum(
+        rms(change, 1), 8 * np.median(change[:, few[1]], 1, keepdims=True)
+    )  # an outlier excuses no other
+    noise = (patch.noise + relative * (change + nearby)) * shrinkage
     return noise if hypothesis.final else noise + abs(right) * 2.0**-23 * (patch.noise > 0)
 
 

@@ -138,8 +138,8 @@ def foreign_values(patch: Patch) -> Iterator[Hypothesis]:
     right = abs(patch.expected[patch.wrong])
     if len(sizes) < FEWEST_VALUES // 2 or patch.wrong.mean() < 0.75 or format.is_integer or format.bits < 16:
         return
-    spreads = [np.subtract(*np.nanpercentile(np.log2(np.clip(x, 1e-300, 1e300)), [80, 20])) for x in (sizes, right)]
-    if spreads[0] > max(12, 3 * spreads[1]) and np.mean(sizes == 0) < UNRELATED:
+    spreads = [np.subtract(*np.percentile(np.log2(np.clip(finite(x), 1e-300, None)), [80, 20])) for x in (sizes, right)]
+    if spreads[0] > max(12, 3 * spreads[1]) and np.mean(finite(sizes) == 0) < UNRELATED:
         explanation = "The elements hold random bits, as if never written"
         yield Hypothesis(
             Cause.UNWRITTEN_OUTPUT,

@@ -39,8 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(script, run_name="__main__")
-    except Exception:  # the script's own failure, which is no bad input to this command
-        traceback.print_exc()
+    except Exception as error:  # the script's own failure, which is no bad input to this command
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
         return 1
     finally:
         session.close()

@@ -1,6 +1,7 @@
 """`cubesim triage`."""
 
 import argparse
+import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from multiprocessing import get_context
@@ -37,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # where dumps are made, importing torch would load torch_npu
     from cubesim.torch.triage import triage  # not for --help, since it loads torch
 
     workers = as_integer(arguments.workers, "--workers", 1)

@@ -53,7 +53,7 @@ class DumpedTensor:
         if Path(name).name != name or not name.isprintable():
             raise damaged(f"the data_name {name!r:.80} is not a plain file name")
         if not (file := self.folder / name).is_file():
-            raise invalid(f"its data should be in {file}, which is not there")
+            raise invalid(f"its data should be in {_FOLDER}/{name}, which is not there")
         with about(name), open_source(file, mapped=mmap) as source:
             x = _READERS[file.suffix](source).data
         if x.shape != self.shape:
@@ -145,6 +145,8 @@ def read_stack(dump_path: Path, name: str) -> list[str]:
 
 def find_dumps(path: str | os.PathLike[str]) -> list[Path]:
     """The file itself, or each dump.json below a folder, by step and then by rank."""
+    if not Path(path).exists():
+        raise invalid(f"there is no file or folder {os.fspath(path)}")
     if not Path(path).is_dir():
         return [Path(path)]
     found = sorted(Path(path).rglob(_INDEX), key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), str(each)))

@@ -1,5 +1,6 @@
 """`pytest --cubesim=CHIP`. Without that option, this plugin does nothing."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -40,7 +41,9 @@ def _start(config: pytest.Config, options: Any) -> None:
     try:
         session = Session(options.cubesim, options.cubesim_masked_loads)
     except CubeSimError as error:
-        raise pytest.UsageError(f"--cubesim: {error}") from None
+        took_a_test = options.cubesim.partition("::")[0].endswith(".py") or os.path.isdir(options.cubesim)
+        reason = "name a chip before the tests, as in --cubesim=910b" if took_a_test else error
+        raise pytest.UsageError(f"--cubesim: {reason}") from None
     config.add_cleanup(session.close)
     config.pluginmanager.register(_Summary(session), "cubesim-summary")
 

@@ -18,7 +18,7 @@ from cubesim.torch.npu.standin import add_torch_npu
 from cubesim.torch.npu.state import Device
 from cubesim.torch.settings import Settings
 
-TESTED_RELEASES = ("2.13",)
+TESTED_RELEASES = ("2.13", "2.14")
 
 _installed: list[Device] = []
 _libraries: list[torch.library.Library] = []
@@ -48,6 +48,7 @@ def install(chip: ChipLike = "910b") -> Device:
     repairs.repair_generators()
     repairs.repair_compile()
     repairs.repair_printing()
+    repairs.repair_distributed()
     _installed.append(device)
     return device
 
@@ -56,7 +57,8 @@ def _check_torch() -> None:
     if ".".join(torch.__version__.split(".")[:2]) not in TESTED_RELEASES:
         tested = " or ".join(TESTED_RELEASES)
         raise CubeSimError(
-            f"the npu device stands on private parts of torch {tested}, and cannot use {torch.__version__}"
+            f"the npu device stands on private parts of torch {tested}, and cannot use {torch.__version__}: "
+            f"pip install 'torch=={TESTED_RELEASES[-1]}.*'"
         )
     if "torch_npu" in sys.modules or torch._C._get_privateuse1_backend_name() != "privateuseone":
         raise CubeSimError(

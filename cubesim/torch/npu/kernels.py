@@ -1,5 +1,7 @@
 """The device's kernels. Nearly all are one: view the arguments as CPU tensors, and call torch mode's dispatcher."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -168,9 +170,18 @@ class _Writing(Kernel):
 
 def _as_the_card_casts(x: Tensor, options: Keywords) -> Keywords:
     if options.get("dtype") is torch.float64 is not x.dtype and options.get("device") is None:
-        warnings.warn("the npu has no cast to float64, and gives float32 in its place", stacklevel=2)
+        _warn_of_float64()
         options = options | {"dtype": torch.float32}
     return options | {"pin_memory": None, "non_blocking": False}
+
+
+def _warn_of_float64() -> None:
+    """At the line that asked for it. Torch's GradScaler does, but torch_npu's does not."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = ((level, name) for level, name in enumerate(modules, 1) if not name.startswith("cubesim."))
+    level, caller = next(callers, (1, ""))  # autograd's thread has none
+    if caller != "torch.amp.grad_scaler":
+        warnings.warn("the npu has no cast to float64, and gives float32 in its place", stacklevel=level)
 
 
 def _each_tensor(function: Callable[[Tensor], Tensor], result: Any) -> Any:

@@ -100,6 +100,16 @@ def repair_compile() -> None:
     backend.__call__ = compile_graph
 
 
+def repair_distributed() -> None:
+    """Torch's own error for a backend that it does not know is a bare assertion."""
+
+    def refuse(*_: Any) -> None:
+        raise NotImplementedError("cubesim does not model HCCL: it simulates one device")
+
+    if torch.distributed.is_available():
+        torch.distributed.Backend.register_backend("hccl", refuse, devices=["npu"])
+
+
 def repair_printing() -> None:
     """Torch would format the values on the device, in float64."""
     original = torch._tensor_str._tensor_str

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -127,8 +127,9 @@ class Triage(Printable):
             yield Table(("", ""), [*bug.facts(), ("tensor", str(bug.tensor))], "ll")
             yield from bug.diagnosis.sections() if bug.diagnosis else [bug.reason]
         elif judged:
-            yield Heading(f"no bug in {counted(judged, 'judged call')}", self.passed or None)
-        else:
+            gaps = ", but the dump was not judged in full" if self.unjudged else ""
+            yield Heading(f"no bug in {counted(judged, 'judged call')}{gaps}", self.passed or None)
+        elif not self.first_overflow:
             yield Heading("no call could be judged", False)
         if overflow := self.first_overflow:
             yield Heading(f"first {overflow.value}: {overflow.name}", False)
@@ -142,13 +143,17 @@ class Triage(Printable):
         yield from self._summary(judged)
 
     def _summary(self, judged: int) -> Iterator[Section]:
-        share = f"{percent(judged, len(self.calls))} of {counted(len(self.calls), 'call')}"
+        listed = [call for call in self.calls if call.name != call.dump.name]  # the others stand for lost calls
+        share = f"{percent(judged, len(listed))} of {counted(len(listed), 'listed call')}"
         yield Heading(f"{share} judged, as on {self.settings.chip}")
-        rows = []
-        for dump, calls in _grouped(self.calls, lambda call: call.dump).items():
-            counts = Counter(call.verdict for call in calls)
-            rows.append(("/".join(dump.parts[-3:-1]), *(counts[verdict] for verdict in VERDICTS)))
-        yield Table(("", *VERDICTS), rows)
+        by_dump = _grouped(self.calls, lambda call: call.dump)
+        dumps = list(by_dump)
+        if len(dumps) > _SHOWN:
+            dumps = list(_grouped(self.bugs, lambda call: call.dump))[:_SHOWN]
+        rows = [("/".join(dump.parts[-3:-1]), *_counts(by_dump[dump]).values()) for dump in dumps]
+        if len(by_dump) > 1:
+            rows.append((f"all {len(by_dump):,}", *_counts(self.calls).values()))
+        yield Table(("dump", *VERDICTS), rows)
         if self.unjudged:
             groups = sorted(_grouped(self.unjudged, lambda call: call.reason.partition(": ")[0]).values(), key=len)
             yield Heading("not judged")
@@ -164,11 +169,11 @@ class Triage(Printable):
         if any(call.reason == NOT_SAVED for call in self.unjudged):
             notes.append(self._what_to_dump())
         if self.containers:
-            notes.append(f"Records of modules that count only through the calls inside them: {self.containers:,}.")
+            notes.append(f"Not counted: {counted(self.containers, 'record')} of modules, judged by the calls inside.")
         if reshaped := sum(call.reason == ONLY_RESHAPED for call in self.calls):
             notes.append(
-                f"Backward records that hold only the reshape that ends a call: {reshaped:,}. The gradients of a "
-                'linear layer are judged from its module\'s records, which levels "mix" and "L0" have.'
+                f"In {counted(reshaped, 'backward call')} msprobe recorded only a reshape. A linear layer's "
+                'gradients are judged from its module\'s records, which levels "mix" and "L0" have.'
             )
         return notes
 
@@ -186,14 +191,14 @@ class Triage(Printable):
         return f"{why}, dump again with {json.dumps(options)}."
 
     def to_dict(self) -> dict[str, Any]:
-        bug, counts = self.first_bug, Counter(call.verdict for call in self.calls)
+        bug = self.first_bug
         return {
             "verdict": self.verdict,
             "chip": self.settings.chip.name,
             "first_bug": bug
             and bug.to_dict() | {"source": bug.source, "diagnosis": bug.diagnosis and bug.diagnosis.to_dict()},
             "first_overflow": self.first_overflow and self.first_overflow.to_dict(),
-            "counts": {verdict: counts[verdict] for verdict in VERDICTS},
+            "counts": _counts(self.calls),
             "notes": self._all_notes(),
             "calls": [call.to_dict() for call in self.calls],
         }
@@ -210,6 +215,10 @@ def _grouped(calls: tuple[JudgedCall, ...], key: Callable[[JudgedCall], Any]) ->
     for call in calls:
         groups[key(call)].append(call)
     return groups
+
+
+def _counts(calls: Iterable[JudgedCall]) -> dict[str, int]:
+    return dict.fromkeys(VERDICTS, 0) | Counter(call.verdict for call in calls)
 
 
 def _kinds(calls: list[JudgedCall]) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import closing, suppress
@@ -84,7 +83,7 @@ def _judged(
             jobs[name] = _Job(name, _with_values(records, name), settings)
         except CubeSimError as error:
             answers[name] = Answer("unjudged", str(error))
-    with closing(evaluated(list(jobs.values()), executor)) as results, warnings.catch_warnings(action="ignore"):
+    with closing(evaluated(list(jobs.values()), executor)) as results:
         answers.update(track(results, "/".join(path.parts[-3:-1]), len(jobs)) if track else results)
     for name in names:
         found = answers[name]

@@ -55,7 +55,7 @@ def test_a_script_runs_with_its_arguments_its_children_and_an_unsupported_triton
     run = python("-m", "cubesim", "run", "--chip", "910b4", tmp_path / "script.py", *words, path=tmp_path)
     assert run.stdout.splitlines() == [f"{words} Ascend910B4", "npu:0 True"], run.stderr
     *_, error, summary = run.stderr.splitlines()
-    assert run.returncode == 1 and "cannot use 2.1.0" in error
+    assert run.returncode == 1 and "cannot use 2.1.0" in error and "runpy" not in run.stderr
     assert "1 operation simulated" in summary and summary.endswith(": sin")
 
 
@@ -68,6 +68,11 @@ def test_an_untested_torch_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.99.0")
     with pytest.raises(cubesim.CubeSimError, match=r"cannot use 2\.99\.0"):
         install()
+
+
+def test_the_option_without_a_chip_says_what_is_missing():
+    run = python("-m", "pytest", "-p", "cubesim.testing.plugin", "--cubesim", __file__)
+    assert run.returncode == 4 and "--cubesim=910b" in run.stderr
 
 
 def test_a_missing_script_is_bad_input(capsys):

@@ -223,6 +223,19 @@ def test_a_crashed_run_is_judged_as_far_as_it_goes(tmp_path):
         cubesim.triage(tmp_path / "rank1")
 
 
+def test_the_summary_of_many_dumps_is_short_and_admits_its_gaps(tmp_path):
+    for rank in range(12):
+        dump = Recorder(tmp_path / f"rank{rank}")
+        dump.call("Torch.mul", normal(8, 8), normal(8, 8))
+        dump.write()
+    (tmp_path / "rank3" / "dump.json").write_text("")
+    text = str(cubesim.triage(tmp_path))
+    assert text.startswith("no bug in 11 judged calls, but") and "100% of 11 listed calls" in text
+    dump.spoil("Torch.mul.0.forward.output.0", one_wrong)
+    rows = str(cubesim.triage(tmp_path)).partition("unjudged  bug\n")[2].partition("\n\n")[0].splitlines()
+    assert "rank11" in rows[0] and [row.split() for row in rows[1:]] == [["all", "12", "10", "0", "1", "1"]]
+
+
 def test_an_empty_dump_does_not_pass(tmp_path):
     assert main(["triage", str(Recorder(tmp_path).write()), "--allow-unjudged"]) == 1
 
@@ -242,7 +255,7 @@ def test_statistics_show_the_first_overflow_that_is_no_mask(tmp_path, scale, nam
     report = cubesim.triage(dump.write())
     found = report.first_overflow
     assert (found.name, found.value, found.module, found.inherited) == (f"{name}.forward", value, "attention", False)
-    assert report.verdict == "unjudged" and report.first_bug is None
+    assert report.verdict == "unjudged" and report.first_bug is None and str(report).startswith(f"first {value}")
     assert f'"step": [3], "rank": [1], "tensor": {{"list": ["{name}."]}}' in report.to_dict()["notes"][0]
 
 

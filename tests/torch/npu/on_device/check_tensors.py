@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import threading
+import warnings
 
 import pytest
 import torch
@@ -79,9 +80,21 @@ def test_autocast_and_a_scaled_step():
     with torch.autocast("cpu"):
         assert model(x).dtype == (x @ x.T).dtype == torch.float32
     scaler.scale(y.sum()).backward()
-    with pytest.warns(UserWarning, match="float64"):
+    with warnings.catch_warnings(action="error"):
         scaler.step(torch.optim.SGD(model.parameters(), 1.0))
     torch.testing.assert_close(before - model.weight, x.sum(0).expand(4, 4), atol=1e-2, rtol=0)
+
+
+def test_float64_is_float32_with_a_warning_at_the_users_line():
+    with pytest.warns(UserWarning, match="float64") as caught:
+        assert torch.ones(2, device="npu").double().dtype == torch.float32
+    assert caught[0].filename == __file__
+
+
+def test_hccl_is_refused_by_name():
+    options = {"store": torch.distributed.HashStore(), "rank": 0, "world_size": 1}
+    with pytest.raises(NotImplementedError, match="HCCL"):
+        torch.distributed.init_process_group("hccl", **options)
 
 
 def test_moving_a_module_keeps_its_parameters():

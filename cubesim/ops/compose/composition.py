@@ -14,10 +14,10 @@ from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import as_array, is_tensor, tensors_in_tensors_out, to_tensor
 from cubesim.formats.convert import widen
 from cubesim.ops.compose import variants
-from cubesim.ops.compose.outputs import combined_plan, named_outputs, owned
+from cubesim.ops.compose.outputs import combined_plan, named_outputs, owned, same_outputs
 from cubesim.ops.compose.recorder import Recorder
 from cubesim.ops.compose.replay import Float64Replay, Replay, widened
-from cubesim.ops.compose.surroundings import Surroundings
+from cubesim.ops.compose.surroundings import Surroundings, home_of
 from cubesim.ops.compose.tape import Tape, leaves, mapped
 from cubesim.ops.compose.tensors import TracedTensor
 from cubesim.ops.plan import Call, Handler, Operator, Plan, intercepting
@@ -66,6 +66,7 @@ class Composition(Operator[...]):
         update_wrapper(self, function, updated=())
         self.function, self.given_reference, self._tensors = function, reference, tensors
         self._by_tensors = {tensors: self}
+        self._checked: set[Any] = set()
         self._adds_chip = not _takes(function, "chip")
         self.__signature__ = _with_chip(inspect.signature(function))
         self.prepare = self._prepare
@@ -188,7 +189,22 @@ class Composition(Operator[...]):
                 f"{self.__name__} is not made of cubesim operators, so its float64 reference cannot be derived. "
                 "Give it: cubesim.operator(function, reference=...)"
             )
+        self._check_plain_run(args, kwargs, output, tuple(recorder.tape.inputs))
         return _Run(output, steps, recorder.tape)
+
+    def _check_plain_run(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, inputs: Any) -> None:
+        """A program can tell traced arrays from plain ones, as by `type(x)`. Checked once for inputs of a kind."""
+        if inputs in self._checked or home_of(self.function).startswith("cubesim."):
+            return
+        args, kwargs = self._handed_over(_copied, args, kwargs)
+        with intercepting(None):
+            plain = owned(mapped(_as_array, self._run(*args, **kwargs)))
+        if not same_outputs(plain, output):
+            raise invalid(
+                f"{self.__name__} gives another result when cubesim follows its steps: it may test types with `is`, "
+                "keep state, or leave part of a buffer unwritten. Change that, or give cubesim.operator(reference=...)"
+            )
+        self._checked.add(inputs)
 
     def _run_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
         steps: list[tuple[Plan, Roles]] = []

@@ -37,6 +37,14 @@ def named_outputs(result: Any, source: str) -> dict[str, Any]:
     return outputs
 
 
+def same_outputs(first: Any, second: Any) -> bool:
+    def content(x: Any) -> Any:
+        x = x.dequantize() if isinstance(x, MXArray) else x
+        return (x.shape, x.dtype, x.tobytes()) if isinstance(x, np.ndarray) else x
+
+    return list(map(content, leaves(first))) == list(map(content, leaves(second)))
+
+
 def combined_plan(name: str, steps: list[tuple[Plan, Roles]], output: Any, chip: Any) -> Plan:
     """That of the step with the longest sum, which sets the standards' tolerances, with every step's evidence."""
     format = output.format if isinstance(output, MXArray) else format_of(output, "the output")

@@ -9,8 +9,9 @@ import inspect
 import sys
 import sysconfig
 from abc import ABCMeta
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -28,15 +29,18 @@ _MAKERS = frozenset({
     "empty", "zeros", "ones", "full", "eye", "identity", "arange", "linspace", "array", "asarray", "asanyarray",
     "ascontiguousarray", "tensor", "as_tensor", "from_numpy",
 })  # fmt: skip
-# A class with one of these would notice being derived from or copied.
-_CLASS_HOOKS = ("__new__", "__init_subclass__", "__del__", "__slots__")
+# A class with one of these would notice being copied.
+_CLASS_HOOKS = ("__new__", "__init_subclass__", "__del__")
+
+
+def home_of(function: Callable[..., Any]) -> str:
+    """The name of the module that it was written in."""
+    return home_of(function.func) if isinstance(function, partial) else getattr(function, "__module__", None) or ""
 
 
 class Surroundings:
     def __init__(self, recorder: Recorder, function: Callable[..., Any]) -> None:
-        while isinstance(function, partial):
-            function = function.func
-        self._recorder, self._home = recorder, getattr(function, "__module__", None)
+        self._recorder, self._home = recorder, home_of(function)
         self._stand_ins: dict[int, tuple[Any, Any]] = {}  # each beside its original, which keeps the id in use
         self._builtins = vars(builtins) | {"isinstance": self._isinstance, "__import__": self._import}
         self._builtins["float"] = self.stand_in(float)
@@ -56,6 +60,8 @@ class Surroundings:
     def _make(self, item: Any) -> Any:
         if is_tensor(item) or (type(item) in (np.ndarray, np.memmap) and item.dtype.kind not in "OSU"):
             return self._recorder.capture(item)
+        if type(item) in (OrderedDict, defaultdict) and (changed := self._make(plain := dict(item))) is not plain:
+            return item | changed
         if isinstance(item, tuple | list | dict):
             parts = [each for each in leaves(item) if each is not item]
             changes = any(self.stand_in(each) is not each for each in parts)
@@ -68,10 +74,7 @@ class Surroundings:
                 return _FloatType(self._recorder, item)
             return self._class(item) if self._is_plain(item) else item
         if self._is_plain(type(item)) or type(item) is SimpleNamespace:
-            kind = self.stand_in(type(item))
-            copy = self._remember(item, kind.__new__(kind))
-            vars(copy).update({name: self.stand_in(each) for name, each in vars(item).items()})
-            return copy
+            return self._instance(item)
         return self._callable(item)
 
     def _callable(self, item: Any) -> Any:
@@ -82,8 +85,14 @@ class Surroundings:
             return partial(self.stand_in(item.func), *self.stand_in(item.args), **self.stand_in(item.keywords))
         if kind in (staticmethod, classmethod):
             return kind(self.stand_in(item.__func__))
+        if kind is cached_property:
+            made = cached_property(self.stand_in(item.func))
+            made.attrname = item.attrname
+            return made
         if kind is property:
             return item.getter(self.stand_in(item.fget))
+        if item is getattr(sys.modules.get("torch"), "is_tensor", is_tensor):
+            return lambda x: isinstance(x, TracedTensor) or is_tensor(x)
         if kind is FunctionType and self._is_users(item.__module__):
             return self._function(item)
         name = getattr(item, "__name__", "") if inspect.isroutine(item) or kind is type(np.sum) else ""
@@ -106,9 +115,8 @@ class Surroundings:
         cells = function.__closure__ or ()
         new = [
             (cell, self._remember(cell, CellType()))
-            for name, cell in zip(function.__code__.co_freevars, cells, strict=True)
-            # `super()` needs the class that the method was written in.
-            if name != "__class__" and id(cell) not in self._stand_ins and _holds_an_object(cell)
+            for cell in cells
+            if id(cell) not in self._stand_ins and _holds_an_object(cell)
         ]
         copy = FunctionType(function.__code__, self.stand_in(module), closure=tuple(map(self.stand_in, cells)))
         self._remember(function, copy)
@@ -119,12 +127,24 @@ class Surroundings:
         return copy
 
     def _class(self, kind: type) -> type:
-        derived = self._remember(kind, type(kind)(kind.__name__, (kind,), {"__module__": kind.__module__}))
-        for name in {name for base in kind.__mro__ if self._is_users(base.__module__) for name in vars(base)}:
-            member = inspect.getattr_static(kind, name)
-            if self.stand_in(member) is not member and (callable(member) or not name.startswith("__")):
-                setattr(derived, name, self.stand_in(member))
-        return derived
+        skipped = ("__dict__", "__weakref__", "__slots__", "__abstractmethods__", "_abc_impl")
+        members = {
+            name: x for name, x in vars(kind).items() if name not in skipped and not inspect.ismemberdescriptor(x)
+        }
+        copied = self._remember(kind, type(kind)(kind.__name__, self.stand_in(kind.__bases__), members))
+        for name, member in members.items():
+            if callable(member) or not name.startswith("__"):
+                setattr(copied, name, self.stand_in(member))
+        return copied
+
+    def _instance(self, item: Any) -> Any:
+        kind = self.stand_in(type(item))
+        copied = self._remember(item, kind.__new__(kind))
+        state = object.__getstate__(item)  # the attributes, and with them the slots if there are any
+        for attributes in state if isinstance(state, tuple) else (state,):
+            for name, x in (attributes or {}).items():
+                object.__setattr__(copied, name, self.stand_in(x))
+        return copied
 
     def _is_plain(self, kind: type) -> bool:
         """A class of the user's that keeps its state in attributes."""
@@ -147,7 +167,10 @@ class Surroundings:
         return file is not None and not file.startswith(_LIBRARY_FOLDERS)
 
     def _isinstance(self, x: Any, kinds: Any) -> bool:
-        kinds = mapped(lambda kind: self._recorder.originals.get(id(kind), kind), kinds)
+        originals = self._recorder.originals
+        kinds = mapped(lambda kind: originals.get(id(kind), kind), kinds)
+        if id(type(x)) in originals:
+            x = object.__new__(originals[id(type(x))])
         return isinstance(x.untraced() if isinstance(x, Traced) else x, kinds)
 
     def _import(self, *args: Any) -> Any:

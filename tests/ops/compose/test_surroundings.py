@@ -17,7 +17,7 @@ BITS = B.view(np.uint16)
 TENSORS = torch.from_numpy(A), torch.from_numpy(B)
 
 
-@dataclass
+@dataclass(slots=True)
 class Layer:
     weight: np.ndarray
 
@@ -33,7 +33,7 @@ class Layer:
 class Child(Layer):
     def product(self, a):
         assert isinstance(a, np.ndarray) and isinstance(self, Layer)
-        return helper.tiled(a, self.weight / 3) * 3
+        return (helper.tiled(a, self.weight / 3) * 3 + super().product(a)) / 2
 
 
 def importing(a, b):
@@ -125,6 +125,11 @@ def test_a_launcher_with_a_reference_can_be_a_step():
 def test_what_is_no_function_of_operators_is_refused(op, words):
     with pytest.raises(CubeSimError, match=words):
         cubesim.predict(op, A, B)
+
+
+def test_a_function_that_acts_otherwise_when_followed_is_refused():
+    with pytest.raises(CubeSimError, match="another result"):
+        cubesim.predict(lambda a, b: matmul(a, b if type(b) is np.ndarray else -b), A, B)
 
 
 def test_only_the_tensors_among_the_arguments_are_tensors():

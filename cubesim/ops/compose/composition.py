@@ -14,7 +14,7 @@ from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import as_array, is_tensor, tensors_in_tensors_out, to_tensor
 from cubesim.formats.convert import widen
 from cubesim.ops.compose import variants
-from cubesim.ops.compose.outputs import combined_plan, named_outputs, owned, same_outputs
+from cubesim.ops.compose.outputs import combined_plan, combined_roles, named_outputs, owned, same_outputs
 from cubesim.ops.compose.recorder import Recorder
 from cubesim.ops.compose.replay import Float64Replay, Replay, widened
 from cubesim.ops.compose.surroundings import Surroundings, home_of
@@ -153,10 +153,7 @@ class Composition(Operator[...]):
             return result
 
         tape, shapes = run.tape, [each.shape for each in outputs.values()]
-        roles = Roles(
-            outputs=tuple(outputs) if isinstance(run.output, tuple) else (),
-            approximate=min(sum(roles.approximate for _, roles in run.steps), variants.MOST_APPROXIMATIONS),
-        )
+        roles = combined_roles(run.steps, tuple(outputs) if isinstance(run.output, tuple) else ())
         if tape is None:
             return Call(plan, rerun, reference, roles=roles)
         return Call(plan, rerun, reference, roles=roles, routes=partial(variants.routes, tape), tape=tape)

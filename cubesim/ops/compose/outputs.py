@@ -1,4 +1,4 @@
-"""A composition's results, and the plan that describes them."""
+"""A composition's results, and the plan and roles that describe them."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,11 +7,15 @@ import numpy as np
 
 from cubesim.errors import invalid
 from cubesim.formats.arrays import format_of
+from cubesim.formats.catalog import FLOAT32
 from cubesim.formats.mx import MXArray
 from cubesim.hardware.lookup import get_chip
 from cubesim.ops.compose.tape import leaves, mapped
 from cubesim.ops.plan import Plan
 from cubesim.ops.traits import Roles
+
+# A loop's steps lie on different outputs' paths, so their approximations do not pile up.
+_MOST_APPROXIMATIONS = 4
 
 
 def owned(result: Any) -> Any:
@@ -43,6 +47,14 @@ def same_outputs(first: Any, second: Any) -> bool:
         return (x.shape, x.dtype, x.tobytes()) if isinstance(x, np.ndarray) else x
 
     return list(map(content, leaves(first))) == list(map(content, leaves(second)))
+
+
+def combined_roles(steps: list[tuple[Plan, Roles]], outputs: tuple[str, ...]) -> Roles:
+    """The approximations in the narrowest format outweigh the rest."""
+    approximating = [roles for _, roles in steps if roles.approximate]
+    working = min((roles.working for roles in approximating), key=lambda each: each.fraction_bits, default=FLOAT32)
+    count = sum(roles.approximate for roles in approximating if roles.working == working)
+    return Roles(outputs=outputs, approximate=min(count, _MOST_APPROXIMATIONS), working=working)
 
 
 def combined_plan(name: str, steps: list[tuple[Plan, Roles]], output: Any, chip: Any) -> Plan:

@@ -12,9 +12,6 @@ from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Plan
 from cubesim.ops.traits import Arguments, Route
 
-# A loop's steps lie on different outputs' paths, so their approximations do not pile up.
-MOST_APPROXIMATIONS = 4
-
 
 class Step(NamedTuple):
     """The calls of one operator from one source line, which a loop may repeat."""

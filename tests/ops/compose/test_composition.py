@@ -292,3 +292,9 @@ def test_several_results():
     product, largest = both(A, B)
     assert cubesim.diagnose((product, largest), both, A, B).verdict == "exact"
     assert cubesim.diagnose((product, largest + 1), both, A, B).verdict == "bug"
+
+
+def test_an_exp_in_float16_may_be_an_ulp_off_as_a_step_too():
+    exp, x = cubesim.operator(lambda x: vector.exp(x)), normal(64, 64)
+    nudged = np.nextafter(exp(x), np.where(exp(x) > exp.reference(x), 0, np.inf).astype(np.float16))
+    assert cubesim.diagnose(nudged, vector.exp, x).passed and cubesim.diagnose(nudged, exp, x).passed

@@ -219,4 +219,4 @@ def test_the_command_reads_mx_scales_in_their_operand_s_order(tmp_path, monkeypa
 
 def test_one_arbitrary_value_is_seldom_given_a_cause():
     a, b = normal("fp16", 64), normal("fp16", 64, seed=1)
-    assert sum(diagnose(value, matmul, a, b).cause is not None for value in 3 * normal("fp16", 60)) <= 7
+    assert sum(diagnose(value, matmul, a, b).cause is not None for value in 3 * normal("fp16", 24)) <= 2

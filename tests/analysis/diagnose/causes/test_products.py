@@ -83,6 +83,11 @@ def test_matmul_faults(cause, words, output):
     assert_named(cause, words, output, matmul, A, B)
 
 
+def test_a_stale_block_in_a_single_row():
+    device = (SUMS - block(64, 64, 32) + block(64, 32, 32))[:1, :32]
+    assert_named("stale_buffer", "in place of k = 64:96", device, matmul, A[:1], B[:, :32])
+
+
 def two_faults_of_a_real_kernel(device, a, b):
     unwritten, stale = diagnose(device, matmul, a, b).faults
     assert (unwritten.cause, unwritten.region) == ("unwritten_output", np.s_[512:768, 256:896])

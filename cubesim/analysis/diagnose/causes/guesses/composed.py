@@ -127,7 +127,7 @@ def step_buffers(invocation: Invocation) -> Iterator[Guess]:
 
 
 def step_blocks(invocation: Invocation) -> Iterator[Guess]:
-    """Faults of single K blocks and tiles. They cannot be solved for behind later steps, so each is tried."""
+    """Faults of single K blocks and tiles. Each is tried, where later steps hide them from the solvers."""
     call, k = invocation.call, invocation.plan.depth
     if not call.products or len(call.roles.factors) != 2 or call.roles.outputs or len(call.plan.shape) < 2:
         return

@@ -26,6 +26,7 @@ from cubesim.ops.invocation import Invocation
 from cubesim.ops.rivals import other_settings
 from cubesim.ops.traits import Mistake
 
+_FEW_ROWS = 4
 _OF_VALUES: tuple[Guesses, ...] = (
     nibbles.packings,
     operand_values.encodings,
@@ -62,6 +63,8 @@ def own_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
 def common_mistakes(mismatch: Mismatch, faint: bool) -> Iterator[Hypothesis]:
     common = _OF_VALUES if faint else _OF_VALUES + _OF_PLACES
     of_call = common if mismatch.products else (*common, addressing.short_sums)
+    if mismatch.products and all(each.shape[0] <= _FEW_ROWS for each in mismatch.products) and not faint:
+        of_call = (*of_call, composed.step_blocks)  # too few elements to solve for K blocks
     guesses = _guesses(
         mismatch.invocation,
         of_call,

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cubesim.errors import CubeSimError
 from cubesim.version import __version__
@@ -31,8 +31,8 @@ BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141
 class Parser(argparse.ArgumentParser):
     """Reports bad arguments in one line, and keeps the line breaks of the examples in `epilog`."""
 
-    def _get_formatter(self) -> argparse.HelpFormatter:
-        return argparse.RawDescriptionHelpFormatter(self.prog)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
 
     def error(self, message: str) -> NoReturn:
         raise CubeSimError(f"{message} (see '{self.prog} --help')")

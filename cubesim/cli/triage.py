@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from multiprocessing import get_context
@@ -42,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     from cubesim.torch.triage import triage  # not for --help, since it loads torch
 
     workers = as_integer(arguments.workers, "--workers", 1)
-    with ProcessPoolExecutor(workers, get_context("spawn")) if workers > 1 else nullcontext() as executor:
+    set_up = signal.signal, (signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, but they are stopped here
+    with ProcessPoolExecutor(workers, get_context("spawn"), *set_up) if workers > 1 else nullcontext() as executor:
         options = {"cube_math_type": arguments.cube_math_type, "executor": executor, "track": with_progress}
         report = triage(arguments.dump, arguments.chip, **options)
     if arguments.json:

@@ -22,6 +22,8 @@ from cubesim.torch.triage.report import NOT_SAVED, JudgedCall, Overflow, Place, 
 
 Track = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
+_ADVICE = " (if memory ran out, use fewer workers)"
+
 
 class _Job(NamedTuple):
     """It holds the names of files and no tensor, so a worker must see the dump at the same path."""
@@ -83,7 +85,7 @@ def _judged(
             jobs[name] = _Job(name, _with_values(records, name), settings)
         except CubeSimError as error:
             answers[name] = Answer("unjudged", str(error))
-    with closing(evaluated(list(jobs.values()), executor)) as results:
+    with closing(evaluated(list(jobs.values()), executor, _ADVICE)) as results:
         answers.update(track(results, "/".join(path.parts[-3:-1]), len(jobs)) if track else results)
     for name in names:
         found = answers[name]

@@ -112,7 +112,7 @@ def bind(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], copy: 
     """None of the caller's arrays is written to. With `copy`, those that the caller could still change are copied."""
     from cubesim.ops.compose import Composition, as_operator  # which is built on this module
 
-    operator = as_operator(operator, *args, *kwargs.values())
+    operator = as_operator(operator, *args, **kwargs)
     try:
         given = operator.__signature__.bind(*args, **kwargs).arguments
     except TypeError as error:

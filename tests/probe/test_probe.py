@@ -91,7 +91,8 @@ def test_the_runner_on_a_simulated_npu(kit, name, other):
     fit = fit_probes(folder)
     assert fit.passed
     assert models(fit) == {unit.kind: unit.accumulation for unit in device.units if "f" in unit.kind}
-    assert not any(sum(each.differences.values()) for each in fit.kinds.values())
+    differing = {role for each in fit.kinds.values() for role, count in each.differences.items() if count}
+    assert differing == ({"long"} if device.name == "950" else set())  # its stock matmul splits that K
     assert fit.chip.cores == device.cores
     for parameter in ("hf32_fraction_bits", "matmul_hf32_rounding", "conv_hf32_rounding", "saturate"):
         assert fit.chip.claim(parameter).evidence == Evidence.RECORDED

@@ -23,6 +23,7 @@ _SAMPLED_GROUPS, _FEWEST_FOR_QUANTILES = 1 << 10, 10
 _MOST_OVER_NORM = 32
 _GROSS, _LONE_MARGIN = 0.25, 1.25
 _FEWEST_FOR_BULK, _ALIKE = 1000, 1.15
+_FEWEST_FOR_GAIN = 8
 _ERRING_MARGIN, _ERRING_SHARE, _FEWEST_ERRING = 2, 0.005, 8
 
 
@@ -77,6 +78,7 @@ class Closeness:
         self._simulated_figures: dict[Grouping, np.ndarray] = {}
         self._samples: dict[str, _Samples] = {}
         self._points = errors.sample()
+        self._legal_gain = 0.0
 
     def allow(self, allowance: Allowance) -> None:
         self._allowance, self.device_errors = allowance, self.errors.of(self.device, allowance)
@@ -90,6 +92,9 @@ class Closeness:
         for chunk in chunks_of_tiles(found.shape):
             np.maximum(self._largest[chunk], size_bits(drop_infinite(found[chunk])), out=self._largest[chunk])
         self._erring = max(self._erring, count_errors(found))
+        relative, weights = self._weighted(found, errors)
+        chance = _SIGMAS * np.linalg.norm(relative * weights) + _GROUP_MARGIN * math.sqrt(relative**2 @ weights)
+        self._legal_gain = max(self._legal_gain, float(chance))
         samples.sizes = np.append(samples.sizes, abs(values_at(found, self._points)))
         samples.units = np.append(samples.units, np.nan_to_num(errors.units_at(self._points), nan=1, posinf=1))
         last_place = 1.0 if self._format.is_integer else samples.units * 2.0**-self._format.fraction_bits
@@ -111,6 +116,7 @@ class Closeness:
             )
         erring = count_errors(self.device_errors)
         found = [("element", False, worst), ("output", False, erring / self._most_erring)]
+        found.append(("output", True, self._gain_ratio()))
         for kind, figures in zip(self._kinds, self._figures(self.device_errors, self.errors, self._kinds), strict=True):
             size, *biases = self._group_ratios(kind, figures).max((1, 2, 3)).tolist()
             found.append((kind.name, max(biases) > size, max(size, *biases)))
@@ -172,6 +178,21 @@ class Closeness:
         strict = self._format.is_integer or not self._allowance.relative
         neighbour = 0 if strict else 2.0 ** -(self._format.fraction_bits + 1)
         return max(self._margin * _ELEMENT_MARGIN * self._level, neighbour)
+
+    def _gain_ratio(self) -> float:
+        """A common factor, over its limit. Where values are heavy-tailed, only the large ones show it."""
+        relative, weights = self._weighted(self.device_errors, self.errors)
+        if self._format.is_integer or not 0 < weights @ weights < 1 / _FEWEST_FOR_GAIN:
+            return 0
+        return abs(relative @ weights) / (self._margin * self._legal_gain + 2.0 ** -(self._format.fraction_bits + 2))
+
+    def _weighted(self, found: np.ndarray, errors: Errors) -> tuple[np.ndarray, np.ndarray]:
+        """At the sampled points: the errors relative to the reference, and its squares as weights that sum to 1."""
+        reference = values_at(errors.reference, self._points)
+        relative = values_at(found, self._points) * errors.units_at(self._points) / reference
+        kept = np.isfinite(relative)
+        weights = np.square(reference[kept] / abs(reference[kept]).max(initial=0))
+        return relative[kept], weights / weights.sum()
 
     def _element_ratios(self, chunk: Chunk) -> np.ndarray:
         own = self._margin * _OWN_ELEMENT_MARGIN * in_float32(self._largest[chunk])

@@ -151,3 +151,13 @@ def test_a_noisier_route_does_not_excuse_a_dropped_key_when_decoding(key):
     q, k, v = (cubesim.cast(random.standard_normal((1, 4, n, 128)), "bf16") for n in (1, 4096, 4096))
     device = cubesim.attention(q, np.delete(k, key, 2), np.delete(v, key, 2))
     assert cubesim.diagnose(device, cubesim.attention, q, k, v).cause == "dropped_key_block"
+
+
+@pytest.mark.parametrize("gain", [0.992, 1.016])
+def test_a_gain_shows_through_heavy_tails(gain):
+    def gated(x, gamma, w, gain=1):
+        product = vector.mul(cubesim.mmad(vector.rms_norm(x, gamma), w), gain)
+        return vector.swiglu(cast(product, "bf16"))
+
+    operands = normal("bf16", 32, 512), normal("bf16", 512), normal("bf16", 512, 128)
+    assert diagnose(gated(*operands, gain), gated, *operands).verdict == "bug"

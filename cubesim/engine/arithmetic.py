@@ -155,6 +155,10 @@ class Recipe:
         """The same product, giving its accumulators."""
         return _raw(self)
 
+    def rounded_by(self, step: Conversion) -> "Recipe":
+        """The same product, giving its accumulators after this one rounding."""
+        return replace(self, output_steps=(step,), output_format=step.format)
+
 
 @lru_cache(maxsize=256)
 def _raw(recipe: Recipe) -> Recipe:

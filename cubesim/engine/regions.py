@@ -56,7 +56,8 @@ def multiply_regions(
                 elementwise(_add, (), [total, term], total)
 
     def run_region(region: Region) -> None:
-        for *batch, rows, columns in chunks(out[..., region.rows, region.columns].shape, out.ndim - 2):
+        shape = out[..., region.rows, region.columns].shape
+        for *batch, rows, columns in chunks(shape, out.ndim - 2, weight=4):  # for the float32 total and terms
             chunk = (*batch, _within(region.rows, rows), _within(region.columns, columns))
             total = allocate(out[chunk].shape, FLOAT32)
             add_up(chunk, region.partials, None if c is None else part(c, chunk), total)

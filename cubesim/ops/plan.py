@@ -76,6 +76,8 @@ class Call(NamedTuple):
     # The operator and its arguments by name, if this call is only another way into that one.
     delegate: "tuple[Operator[...], Arguments] | None" = None
     tape: "Tape | None" = None  # the steps of a composition
+    # The accumulators after this one rounding instead of `plan.output_steps`, without holding them all in float32.
+    accumulators_as: Callable[[Conversion], Any] | None = None
 
 
 class Operator(Generic[P]):

@@ -60,6 +60,7 @@ class Part(NamedTuple):
             run=lambda: self.of(whole.run()),
             reference=reference,
             accumulators=None,
+            accumulators_as=None,
             roles=roles,
             products=products,
         )

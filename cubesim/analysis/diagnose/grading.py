@@ -21,8 +21,7 @@ from cubesim.analysis.diagnose.magnitudes import product_magnitudes
 from cubesim.analysis.diagnose.subject import Outcome, elements_at, values_at
 from cubesim.engine.scan import Terms, Totals, scan, scores
 from cubesim.formats.blocks import chunks
-from cubesim.formats.catalog import BFLOAT16, FLOAT32, FLOAT64, Rounding, get_format
-from cubesim.formats.convert import cast
+from cubesim.formats.catalog import FLOAT32, FLOAT64, Rounding, get_format
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.accumulation import Accumulation, Aligned, Window
 from cubesim.jit.values import F64, Value, constant, copysign, maximum, minimum, where
@@ -60,7 +59,7 @@ class OrderTolerance:
         bound = unit * (3 * math.sqrt(k) + steady + 4)
         flushes = plan.accumulation is not None and plan.accumulation.flush_results
         return cls(
-            cast(product_magnitudes(invocation), BFLOAT16, rounding="ceil"),  # to save memory
+            product_magnitudes(invocation),
             typical=unit * (2 * math.sqrt(k) + steady + 2),
             bound=bound,
             worst=max(unit * (2 * k + 4), bound),

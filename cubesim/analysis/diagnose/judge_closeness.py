@@ -47,6 +47,7 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
         free = _convention_followed(device, simulated, other)
         simulated, reference = _patched(simulated, free, other), _patched(reference, free, other)
         notes.append(f"Either the simulation's values or {route.name} are right.")
+        del other
     errors = errors_of(invocation, simulated, reference)
     del reference
     shaped = device.reshape(errors.simulated.shape)
@@ -83,7 +84,8 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
     kinds = [plan.kind]
     chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))
     choices = itertools.chain(other_routes(invocation), other_chips(invocation, chips))
-    followed = (choice._replace(output=_patched(choice.output, free, simulated)) for choice in choices)
+    # A generator would hold each result while it makes the next.
+    followed = map(lambda choice: choice._replace(output=_patched(choice.output, free, simulated)), choices)  # noqa: C417
     if found := by_choices(closeness, failure, followed):
         return found._replace(reason=" ".join([found.reason, *notes]), doubt=None if found.cause else doubt)
     if not (failure := _after_more_samples(invocation, closeness)):
@@ -152,8 +154,7 @@ def _patched(x: np.ndarray, where: np.ndarray | None, values: np.ndarray) -> np.
 
 def _after_more_samples(invocation: Invocation, closeness: Closeness) -> Failure | None:
     """The simulation may have been lucky where the device was not, so sample its noise on almost the same operands."""
-    shape, samples, failure = closeness.device.shape, _perturbed(invocation), closeness.failure()
-    size = closeness.device.size
+    size, samples, failure = closeness.device.size, _perturbed(invocation), closeness.failure()
     for (drawn, hopeless), (wanted, _) in itertools.pairwise(_HOPELESS.items()):
         if not failure or failure.gross >= _FEWEST_GROSS:
             break
@@ -162,12 +163,16 @@ def _after_more_samples(invocation: Invocation, closeness: Closeness) -> Failure
             break
         for other in itertools.islice(samples, wanted - drawn):
             with suppress(CubeSimError):  # a function may take another path on other data
-                errors = errors_of(invocation, np.atleast_1d(other.run()), np.atleast_1d(other.reference()))
-                if errors.simulated.shape == shape:
-                    errors = closeness.errors._replace(simulated=errors.simulated, reference=errors.reference)
-                    closeness.admit(errors.simulated, errors=errors)
+                _admit_sample(invocation, other, closeness)
         failure = closeness.failure()
     return failure
+
+
+def _admit_sample(invocation: Invocation, other: Invocation, closeness: Closeness) -> None:
+    errors = errors_of(invocation, np.atleast_1d(other.run()), np.atleast_1d(other.reference()))
+    if errors.simulated.shape == closeness.device.shape:
+        errors = closeness.errors._replace(simulated=errors.simulated, reference=errors.reference)
+        closeness.admit(errors.simulated, errors=errors)
 
 
 def _perturbed(invocation: Invocation) -> Iterator[Invocation]:

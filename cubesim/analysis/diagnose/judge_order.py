@@ -31,12 +31,12 @@ _WORST_EXAMINED = 2
 def judge_order(invocation: Invocation, device: np.ndarray, outcome: Outcome) -> Judgement:
     tolerance = OrderTolerance.of(invocation)
     grade = tolerance.grade(device, outcome)
-    wrong = suspects(tolerance, grade, device, outcome, invocation.call.roles.image_rank)
     noise: Callable[[np.ndarray], np.ndarray] = partial(tolerance.typical_at, outcome)
     reason = "No order of summation loses as much on this data."
+    wrong: np.ndarray | None
     if (inexact := _off_exact_sums(invocation, tolerance, grade, device, outcome)) is not None:
         wrong, noise, reason = inexact, np.zeros_like, "Every order of summation gives the same sum on this data."
-    elif wrong is None:
+    elif (wrong := suspects(tolerance, grade, device, outcome, invocation.call.roles.image_rank)) is None:
         return _unless_undecided(grade, _usual(grade, device, outcome))
     elif _loops_lose_as_much(invocation, tolerance, grade, device, outcome, wrong):
         passing = Judgement("rounding", "That is more than usual, but plain float32 loops lose as much on this data.")
@@ -54,7 +54,7 @@ def _as_close(
     """Whether an output that is no other order of the same products is as close to float64 as a legal one."""
     plan = invocation.plan
     # Only a route that is more than another order can lose more than the limits that have failed.
-    lossy: Iterator[Choice] = (x for x in other_routes(invocation) if tolerance.grade(x.output, outcome).suspicious)
+    lossy: Iterator[Choice] = filter(lambda x: tolerance.grade(x.output, outcome).suspicious, other_routes(invocation))
     rounds_more = any(plan.operand_steps.values()) or any(step.format != plan.format for step in plan.output_steps)
     if grade.totals["impossible"] and not rounds_more:  # so far from the exact sum, only such a route can be
         if (first := next(lossy, None)) is None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cubesim.formats.arrays import as_array, bits_of, format_of
-from cubesim.formats.catalog import Format
+from cubesim.formats.catalog import BFLOAT16, Format, Rounding
 from cubesim.formats.codec import decode
 from cubesim.formats.convert import allocate_like, cast, convert_value, widen
 from cubesim.formats.mx import MXArray
@@ -28,11 +28,13 @@ _NAN_SCALE = 255
 
 
 def product_magnitudes(invocation: Invocation) -> np.ndarray:
-    """|A| @ |B| + |bias| in float32, for a call that `is_float_product`."""
+    """|A| @ |B| + |bias| rounded up to bfloat16, to save memory, for a call that `is_float_product`."""
     plan, roles = invocation.plan, invocation.call.roles
     sizes = _of_sizes(invocation, (*roles.factors, *roles.addends, *roles.scales), plan.chip.saturate)
-    accumulators = sizes.on(_quick_chip(plan.chip, plan.kind)).call.accumulators
-    return np.atleast_1d((accumulators or sizes.reference)())
+    call = sizes.on(_quick_chip(plan.chip, plan.kind)).call
+    if call.accumulators_as:
+        return np.atleast_1d(call.accumulators_as(Conversion(BFLOAT16, Rounding.CEIL)))
+    return np.atleast_1d(cast((call.accumulators or sizes.reference)(), BFLOAT16, rounding="ceil"))
 
 
 def can_cancel(call: Call) -> bool:

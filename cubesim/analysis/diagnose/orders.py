@@ -38,9 +38,10 @@ def terms_at(call: Call, points: np.ndarray) -> list[np.ndarray] | None:
         if not isinstance(product, Product):
             return None
         numbers = product.place(marks)
-        if not numbers.any():
+        if not len(marked := np.flatnonzero(numbers.max(1, initial=0))):
             continue
-        *_, rows, columns = np.unravel_index(np.flatnonzero(numbers != 0), numbers.shape)
+        places, columns = np.nonzero(numbers[marked])
+        rows = marked[places]
         addends = np.zeros((1, 1)) if product.addend is None else product.addend(rows, columns)
         addends = np.broadcast_to(addends, (len(rows), len(rows))).diagonal()
         found = np.column_stack([addends, product.left(rows) * product.right(columns)])

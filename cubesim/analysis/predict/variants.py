@@ -57,6 +57,7 @@ def variants(invocation: Invocation, output: np.ndarray, reference: np.ndarray, 
         move, error = measure(result, output), measure(result, reference)
         atol = _atol(result, reference, rtol / _SAFETY)
         found.append(Variant(name, legal, move.differing, move.relative_l2, error.relative_l2, atol))
+        del result  # before the next is made
     return tuple(found)
 
 

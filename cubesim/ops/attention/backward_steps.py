@@ -16,7 +16,7 @@ from cubesim.ops.attention.flash import simulate
 from cubesim.ops.attention.geometry import Tile
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands
-from cubesim.ops.attention.reference import exact_attention, exact_scores, product, stored, stored_scores
+from cubesim.ops.attention.reference import exact_attention, exact_scores, product, store_scores, stored
 from cubesim.ops.vector.reductions import reduce_sum
 
 _EXACT_TILE = 512
@@ -187,7 +187,7 @@ class Unfused(Exact):
 
     @np.errstate(all="ignore")
     def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
-        scores = stored_scores(exact_scores(self.operands, tile, keys, k), self.operands.scale, self.format)
+        scores = store_scores(exact_scores(self.operands, tile, keys, k), self.operands.scale, self.format)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return weights / np.where(rows.row_sum == np.inf, np.inf, weights.sum(-1, keepdims=True))
 

@@ -10,6 +10,7 @@ import numpy as np
 from cubesim.engine.arithmetic import REFERENCE
 from cubesim.engine.dense import multiply
 from cubesim.formats.arrays import allocate
+from cubesim.formats.blocks import chunks
 from cubesim.formats.catalog import FLOAT64, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.jit.threads import for_each
@@ -21,6 +22,7 @@ from cubesim.ops.attention.operands import Operands
 Formula: TypeAlias = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]]
 
 REFERENCE_SCORES = 1 << 20
+_STORED_ELEMENTS = 1 << 16
 _FEWEST_ROWS = 384  # that are worth packing the keys for
 _BAND_QUERIES = 128  # that share one range of keys
 
@@ -41,15 +43,27 @@ def stored(x: np.ndarray, format: Format) -> np.ndarray:
     return np.where(rounded == -np.inf, x, rounded)
 
 
-def stored_scores(scores: np.ndarray, scale: float, format: Format) -> np.ndarray:
+def store(x: np.ndarray, format: Format, factor: float = 1) -> np.ndarray:
+    """`stored(x / factor) * factor` in place, since each thread has a tile of scores to itself."""
+    for chunk in chunks(x.shape, limit=_STORED_ELEMENTS):
+        x[chunk] = stored(x[chunk] / factor, format) * factor
+    return x
+
+
+def store_scores(scores: np.ndarray, scale: float, format: Format) -> np.ndarray:
     """As separate operators leave them: rounded once as a product, and again when scaled."""
-    return stored(stored(scores / scale, format) * scale if scale else scores, format)
+    return store(store(scores, format, scale) if scale else scores, format)
+
+
+def exponentiate(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Make the scores exp(score - row's maximum) in place, and give each row's maximum and sum."""
+    peaks = scores.max(-1, keepdims=True)
+    scores -= peaks
+    return peaks, np.exp(scores, out=scores).sum(-1, keepdims=True)
 
 
 def softmax_times_values(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    peaks = scores.max(-1, keepdims=True)
-    scores -= peaks
-    totals = np.exp(scores, out=scores).sum(-1, keepdims=True)
+    peaks, totals = exponentiate(scores)
     return product(scores, v) / totals, peaks, totals
 
 

@@ -12,11 +12,13 @@ from cubesim.formats.convert import cast, widen
 from cubesim.ops.attention.operands import Operands
 from cubesim.ops.attention.reference import (
     Formula,
+    exponentiate,
     product,
     reference_tiles,
     softmax_times_values,
+    store,
+    store_scores,
     stored,
-    stored_scores,
 )
 from cubesim.ops.plan import Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
@@ -37,13 +39,12 @@ def formula_routes(format: Format, scale: float, reference: Reference) -> Iterat
     """The ways of kernels that keep a whole row of scores."""
 
     def normalised_first(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
-        peaks = scores.max(-1, keepdims=True)
-        weights = np.exp(scores - peaks)
-        totals = weights.sum(-1, keepdims=True)
-        return product(stored(weights / totals, format), v), peaks, totals
+        peaks, totals = exponentiate(scores)
+        scores /= totals
+        return product(store(scores, format), v), peaks, totals
 
     def unfused(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
-        return normalised_first(stored_scores(scores, scale, format), v)
+        return normalised_first(store_scores(scores, scale, format), v)
 
     run = partial(_result, format, reference)
     yield Route("probabilities kept in float32", run=partial(run, softmax_times_values))
@@ -53,9 +54,9 @@ def formula_routes(format: Format, scale: float, reference: Reference) -> Iterat
 
 def formula_mistakes(format: Format, scale: float, block: int, reference: Reference) -> Iterator[Mistake]:
     def without_peak(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
-        weights = stored(np.exp(scores), FLOAT32)
+        weights = store(np.exp(scores, out=scores), FLOAT32)
         totals = stored(weights.sum(-1, keepdims=True), FLOAT32)
-        return stored(product(stored(weights, format), v), FLOAT32) / totals, np.zeros_like(totals), totals
+        return stored(product(store(weights, format), v), FLOAT32) / totals, np.zeros_like(totals), totals
 
     def narrow_sums(scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
         peak, total, output = np.full((*scores.shape[:-1], 1), -np.inf), np.zeros(1), np.zeros(1)
@@ -67,13 +68,11 @@ def formula_mistakes(format: Format, scale: float, block: int, reference: Refere
         return output / total, peak, total
 
     def narrow_scores(narrow: Format, factor: float, scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
-        return softmax_times_values(stored(scores / factor, narrow) * factor, v)
+        return softmax_times_values(store(scores, narrow, factor), v)
 
     def narrow_weights(narrow: Format, scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
-        peaks = scores.max(-1, keepdims=True)
-        weights = np.exp(scores - peaks)
-        totals = weights.sum(-1, keepdims=True)
-        return product(stored(weights, narrow), v) / totals, peaks, totals
+        peaks, totals = exponentiate(scores)
+        return product(store(scores, narrow), v) / totals, peaks, totals
 
     run = partial(_result, format, reference)
     yield Mistake("intermediate_overflow", "No maximum is subtracted before exp", run=partial(run, without_peak))

@@ -104,6 +104,7 @@ class PlannedConv:
             forward_routes,
             mistakes,
             products=products,
+            accumulators_as=lambda step: self.compute(self.recipe.rounded_by(step), x, w, bias),
         )
 
 

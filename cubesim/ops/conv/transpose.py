@@ -60,7 +60,7 @@ class _Transposed(PlannedConv):
             out = written if plan.format == self.recipe.format else allocate(plan.shape, plan.format)
             return apply(VectorUnit.add, vector_unit(plan.chip), [written, bias[:, None, None, None]], out, steps)
 
-        return call._replace(run=run, accumulators=None)
+        return call._replace(run=run, accumulators=None, accumulators_as=None)
 
 
 @lru_cache(maxsize=512)

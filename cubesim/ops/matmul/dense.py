@@ -112,7 +112,7 @@ def prepare_matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None, option
 def _call(planned: PlannedProduct, a: np.ndarray, b: np.ndarray, bias: np.ndarray | None) -> Call:
     call = planned.call(a, b, bias)
     if planned.plan.kind is None:
-        return call._replace(run=lambda: _outer_product(planned, a, b), accumulators=None)
+        return call._replace(run=lambda: _outer_product(planned, a, b), accumulators=None, accumulators_as=None)
     return call
 
 

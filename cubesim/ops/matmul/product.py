@@ -120,6 +120,7 @@ class PlannedProduct:
             k_orders,
             self.mistakes,
             products=lambda: self.products(a, b, c),
+            accumulators_as=lambda step: self.compute(self.recipe.rounded_by(step), a, b, c),
         )
 
     def products(self, a: np.ndarray, b: np.ndarray, c: np.ndarray | None, **factors: Any) -> Iterator[Product]:

@@ -81,6 +81,7 @@ def find_faults(
 
     with np.errstate(all="ignore"):
         found, remark = _peel(_with_products(mismatch))
+    mismatch.held.clear()  # its keys refer back to the mismatch, so every array would wait for the garbage collector
     overrun = any(each.cause in OUT_OF_BOUNDS for each in found)
     if remark and overrun:
         remark += " They may come from beyond the buffer that was misread."

@@ -51,6 +51,7 @@ def _solve(patch: Patch, name: str, value: float) -> float | None:
             / patch.slack
         )
 
+    patch.mismatch.held.clear()  # to make room for the reference
     own = at(value)
     target = own + patch.error / patch.slack
     previous, before, current = value, own, value + max(abs(value), 1e-6) / 16

@@ -18,7 +18,7 @@ from cubesim.formats.convert import widen
 
 _VOTERS, _FEWEST_VOTERS = 12, 4
 _MOST_MATCHES = 1 << 17
-_CHUNK_ELEMENTS = 1 << 20
+_CHUNK_ELEMENTS = 1 << 17
 _RUN = 8
 
 

@@ -15,7 +15,8 @@ from cubesim.torch.npu.definition import Stored, npu_operator
 from cubesim.torch.settings import Settings
 from cubesim.torch.table import Lowering, one_call
 
-_UNREAD = "the formula in float32, with one cast"
+# The steps are those of ops-nn's rms_norm_grad and ops-transformer's rotary_position_embedding_grad.
+_ASSUMED = "the order of its float32 sums"
 _ROTARY_LIMIT = 896
 
 
@@ -102,7 +103,7 @@ def rotary_backward(dy: Any, x: Any, cos: Any, sin: Any, mode: str, *, chip: Chi
     return dx, _summed_to(_product(dy, x, chip), cos.shape, chip, x.dtype), _summed_to(by_sin, sin.shape, chip, x.dtype)
 
 
-@npu_operator("(Tensor, Tensor)", assumed=_UNREAD)
+@npu_operator("(Tensor, Tensor)", assumed=_ASSUMED)
 def npu_rms_norm_backward(settings: Settings, dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) -> Lowering:
     return one_call(rms_norm_backward, dy, input, gamma, rstd, finish=_several(2), chip=settings.chip)
 
@@ -112,7 +113,7 @@ def npu_swiglu_backward(settings: Settings, grad_output: Tensor, input: Tensor, 
     return one_call(swiglu_backward, grad_output, input, dim, finish=Tensor.contiguous, chip=settings.chip)
 
 
-@npu_operator("(Tensor, Tensor, Tensor)", assumed=_UNREAD)
+@npu_operator("(Tensor, Tensor, Tensor)", assumed=_ASSUMED)
 def npu_rotary_mul_backward(
     settings: Settings, grad: Tensor, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half"
 ) -> Lowering:

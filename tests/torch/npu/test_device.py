@@ -34,7 +34,15 @@ if __name__ == "__main__":
 def python(*words, path=""):
     paths = os.pathsep.join(filter(None, (str(path), str(Path(cubesim.__file__).parents[1]))))
     environment = os.environ | {"PYTHONPATH": paths, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, env=environment)
+
+
+def install_a_torch_npu_that_cannot_load(folder):
+    (folder / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
+    (record := folder / "torch_npu-2.13.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: torch_npu\nVersion: 2.13.0\n")
+    (record / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
 
 
 def test_the_checks_pass_under_the_plugin():
@@ -47,16 +55,24 @@ def test_the_checks_pass_under_the_plugin():
 
 
 def test_a_script_runs_with_its_arguments_its_children_and_an_unsupported_triton(tmp_path):
-    (tmp_path / "triton" / "runtime").mkdir(parents=True)
-    (tmp_path / "triton" / "__init__.py").write_text("from triton.runtime import jit\n__version__ = '2.1.0'")
-    (tmp_path / "triton" / "runtime" / "jit.py").write_text("class KernelInterface: ...")
+    site = tmp_path / "site"
+    (site / "triton" / "runtime").mkdir(parents=True)
+    (site / "triton" / "__init__.py").write_text("from triton.runtime import jit\n__version__ = '2.1.0'")
+    (site / "triton" / "runtime" / "jit.py").write_text("class KernelInterface: ...")
+    install_a_torch_npu_that_cannot_load(site)
     (tmp_path / "script.py").write_text(SCRIPT)
     words = ["--", "--max_steps", "3", "--chip", "x"]
-    run = python("-m", "cubesim", "run", "--chip", "910b4", tmp_path / "script.py", *words, path=tmp_path)
+    run = python("-m", "cubesim", "run", "--chip", "910b4", tmp_path / "script.py", *words, path=site)
     assert run.stdout.splitlines() == [f"{words} Ascend910B4", "npu:0 True"], run.stderr
     *_, error, summary = run.stderr.splitlines()
     assert run.returncode == 1 and "cannot use 2.1.0" in error and "runpy" not in run.stderr
     assert "1 operation simulated" in summary and summary.endswith(": sin")
+
+
+def test_triage_leaves_an_installed_torch_npu_unloaded(tmp_path):
+    install_a_torch_npu_that_cannot_load(tmp_path)
+    run = python("-m", "cubesim", "triage", tmp_path / "dump", path=tmp_path)
+    assert run.returncode == 2 and "there is no file or folder" in run.stderr
 
 
 def test_the_plugin_loads_nothing_heavy():

@@ -35,7 +35,7 @@ class Counts(NamedTuple):
 
     def __str__(self) -> str:
         in_torch = f"{self.in_torch:,} left to torch ({percent(self.in_torch, sum(self))})"
-        return f"{counted(self.simulated, 'operation')} simulated, {self.exact:,} exact, {in_torch}"
+        return f"{counted(self.simulated, 'operation')} simulated, {self.exact:,} exact on any CPU, {in_torch}"
 
 
 @dataclass(frozen=True)

@@ -248,7 +248,7 @@ def test_the_share_left_to_torch_is_stated(trace):
         (F.silu(layer(x)) * x + x).cos().T.contiguous().half()[torch.arange(2) * 2]
     report = traced.report()
     assert (report.counts, report.in_torch) == ((2, 2, 1), {"cos": 1})
-    assert "2 operations simulated, 2 exact, 1 left to torch (20.0%)" in str(report)
+    assert "2 operations simulated, 2 exact on any CPU, 1 left to torch (20.0%)" in " ".join(str(report).split())
 
 
 def test_cubesims_own_operators_are_rows_and_the_float64_run_follows_them():

@@ -47,7 +47,7 @@ class Setting(NamedTuple):
         return on_chip if self.cube_math_type is None else on_chip.changed(cube_math_type=self.cube_math_type)
 
 
-class Row(NamedTuple):
+class SurveyRow(NamedTuple):
     setting: Setting
     plan: Plan
     metrics: Metrics
@@ -61,7 +61,7 @@ class Survey(Printable):
     """The error under each setting. For an operator with several results, it is that of the worst."""
 
     invocation: Invocation
-    rows: tuple[Row, ...]
+    rows: tuple[SurveyRow, ...]
     refused: tuple[tuple[Setting, str], ...]
     subject: str  # what the figures are of
 
@@ -185,7 +185,7 @@ def survey(
         raise refused[0][1] if refused else invalid("chips must name at least one chip")
 
     reference = settings[0].applied_to(invocation).reference()
-    rows: list[Row] = []
+    rows: list[SurveyRow] = []
     for setting in progress(settings):
         variant = setting.applied_to(invocation)
         # A function's plan is that of one step, and does not tell all that it does.
@@ -203,9 +203,11 @@ def survey(
     return Survey(invocation, tuple(rows), tuple((setting, str(error)) for setting, error in refused), subject)
 
 
-def _row(setting: Setting, variant: Invocation, reference: Any) -> Row:
+def _row(setting: Setting, variant: Invocation, reference: Any) -> SurveyRow:
     report = _worst(report_on(variant, reference))
-    return Row(setting, variant.plan, report.metrics, report.ranges, report.judge("mixed").passed, report.tolerance)
+    return SurveyRow(
+        setting, variant.plan, report.metrics, report.ranges, report.judge("mixed").passed, report.tolerance
+    )
 
 
 def _worst(report: Report | Reports) -> Report:
@@ -223,14 +225,14 @@ def _range_text(ranges: tuple[Range, ...]) -> str:
     return "; ".join(parts)
 
 
-def _table_rows(rows: list[Row]) -> list[list[Any]]:
+def _table_rows(rows: list[SurveyRow]) -> list[list[Any]]:
     if len(rows) > 1 and all(_cells(row) == _cells(rows[0]) for row in rows):
         numbers = dict.fromkeys(row.setting.number for row in rows)
         return [[", ".join(numbers), *_cells(rows[0])]]
     return [[str(row.setting), *_cells(row)] for row in rows]
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: SurveyRow) -> list[str]:
     found = row.metrics
     error, largest, bias = (f"{x:.1e}" if x else "0" for x in (found.relative_l2, found.max_error, found.bias))
     return [row.plan.kind or "-", error, largest, bias, found.bits_text, *(f"{x:g}" for x in row.tolerance)]

@@ -21,6 +21,7 @@ def main(names: list[str]) -> None:
     # Peers run at their best, so OpenBLAS picks its own kernel. This must precede the import of NumPy.
     for pinned in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(pinned, None)
+    os.environ["TRITON_INTERPRET"] = "1"  # for Triton as a peer, before anything imports it
     suites = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("suites"))])]
     if unknown := set(names) - set(suites):
         sys.exit(f"usage: python -m benchmarks [{' | '.join(suites)}] ...; got {', '.join(unknown)}")

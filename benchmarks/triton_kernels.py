@@ -1,9 +1,5 @@
 """The kernels of the Triton rows."""
 
-import os
-
-os.environ["TRITON_INTERPRET"] = "1"  # the peer needs it before Triton is imported
-
 from collections.abc import Callable, Iterator
 from functools import partial
 

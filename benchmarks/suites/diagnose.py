@@ -31,9 +31,16 @@ def rows() -> Iterator[Row]:
     for work, (op, args, kwargs) in calls.items():
         simulated = op(*args, **kwargs)
         rounded = cubesim.cast(op.reference(*args, **kwargs), simulated.dtype)
-        for verdict, output in {"exact": simulated, "rounding": rounded}.items():
+        other = (
+            cubesim.get_chip("950") if op.plan(*args, **kwargs).kind is None else cubesim.get_chip(accumulation="fma")
+        )
+        outputs = {
+            "exact": simulated,
+            "other arithmetic": op(*args, **kwargs | {"chip": other}),
+            "float64, rounded": rounded,
+        }
+        for verdict, output in outputs.items():
             ours = partial(cubesim.diagnose, output, op, *args, **kwargs)
             if not ours().passed:
                 raise AssertionError(f"the {verdict} output of {work} does not pass")
-            target = 0.7 if verdict == "exact" else None
-            yield race(f"`diagnose`, {verdict}: {work}", ours, "the operator", partial(op, *args, **kwargs), target)
+            yield race(f"`diagnose`, {verdict}: {work}", ours, "the operator", partial(op, *args, **kwargs), 0.25)

@@ -54,7 +54,7 @@ def judge(
 def diagnosed(
     name: str, problem: Problem, outputs: Sequence[np.ndarray], simulated: Sequence[np.ndarray], data: Data
 ) -> Diagnosis | None:
-    """Through the example's pipeline, or through its one operator if that is all it has. None if it has none."""
+    """Through the example's pipeline, or its one operator if that is all it has. None if nothing is compared."""
     if (where := problem.compared(data)) is not None:
         if not where.any():
             return None

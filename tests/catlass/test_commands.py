@@ -173,6 +173,14 @@ def test_a_rounding_difference_passes_and_is_reported(capsys, tmp_path):
     assert status == 1 and json.loads(out)["rules"][0]["errors"] > 100_000
 
 
+def test_an_output_whose_groups_along_k_are_all_empty_is_judged():
+    output = catlass.run(11, "1 4 4 1", seed=2).output
+    assert not output.any()
+    assert catlass.check(11, "1 4 4 1", output=output, seed=2).diagnosis.verdict == "exact"
+    output[0, 1, 2] = 1
+    assert catlass.check(11, "1 4 4 1", output=output, seed=2).diagnosis.verdict == "bug"
+
+
 def test_a_bug_within_the_rules_tolerance_fails():
     result = catlass.run(0, "64 64 256")
     product = cubesim.mmad(result.data["a"], result.data["b"])

@@ -16,6 +16,7 @@ from cubesim.formats.catalog import FLOAT16, FLOAT32, INT8, Format
 from cubesim.hardware.chip import Chip
 from cubesim.ops.matmul.grouped import grouped_matmul
 from cubesim.ops.quant.matmul import quant_matmul
+from cubesim.ops.vector.casts import cast
 
 WITHIN_16 = Integers(16)
 
@@ -58,9 +59,11 @@ class Grouping:
                 parts.append((part, product(a[part], b[group], group, part)))
             elif start < end:
                 parts.append((group, product(a[:, part], b[part], group, slice(None))))
-        if parts and parts[0][1].shape == self.shape:
+        if not parts:
+            return cast(np.zeros(self.shape, np.float32), format)  # a pipeline needs a step to be diagnosed
+        if parts[0][1].shape == self.shape:
             return parts[0][1]
-        out = np.zeros_like(parts[0][1] if parts else a, format.dtype, "C", shape=self.shape)
+        out = np.zeros_like(parts[0][1], format.dtype, "C", shape=self.shape)
         for place, values in parts:
             out[place] = values
         return out

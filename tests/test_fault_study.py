@@ -23,6 +23,7 @@ def test_every_operator_has_a_job():
     [("matmul", "k_tail_dropped"), ("conv2d", "padding_on_one_side"), ("rms_norm_small", "eps_hard_coded")],
 )
 def test_a_sample_passes_when_correct_and_is_explained_when_faulty(job, name):
+    job = f"open_a/{job}"
     setting = Setting(job, "fp16", "normal", "910b")
     for source in ("tiling1", "torch"):
         assert not setting.beyond_rounding(setting.output(source))

@@ -125,14 +125,15 @@ class Recipe:
     chips: tuple[str, ...]
 
 
-RECIPES: dict[str, Recipe] = {}
+RECIPES: dict[str, Recipe] = {}  # by "SET/JOB"
+NEW_RECIPES: dict[str, Recipe] = {}  # those of the set that is being imported
 
 
 def recipe(family: str, dtypes: tuple = tuple(DTYPES), chips: tuple = CHIPS, name: str | None = None) -> Callable:
     """Register a function that builds a job from data."""
 
     def register(build: Callable[[Data], Job]) -> Callable[[Data], Job]:
-        RECIPES[name or build.__name__] = Recipe(family, build, dtypes, chips)
+        NEW_RECIPES[name or build.__name__] = Recipe(family, build, dtypes, chips)
         return build
 
     return register

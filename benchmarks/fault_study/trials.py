@@ -1,8 +1,9 @@
 """The outputs to judge, and the rule that says which of them differ by more than rounding."""
 
 import csv
+import importlib
+import pkgutil
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,10 +16,9 @@ import numpy as np
 import torch
 
 import cubesim
-from benchmarks.fault_study import kernels  # noqa: F401 (registers the recipes)
-from benchmarks.fault_study.jobs import DISTRIBUTIONS, RECIPES, TILINGS, Data, Job, Run
+from benchmarks.fault_study import sets
+from benchmarks.fault_study.jobs import DISTRIBUTIONS, NEW_RECIPES, RECIPES, TILINGS, Data, Job, Run
 
-HALVES = ("open", "held out")
 # Truncation doubles the RMS error, and a second rounding multiplies it by 1.41.
 RMS_RATIO, LARGEST_RATIO = 1.8, 4
 # Below this relative error, float32 sums in different orders differ by more than those ratios.
@@ -30,19 +30,21 @@ class Fault:
     job: str
     name: str
     causes: frozenset[str]  # the names that would send an engineer to the right place
-    half: str
 
 
-def _read_faults() -> Iterator[Fault]:
-    seen: Counter[str] = Counter()
-    with Path(__file__).with_name("faults.csv").open() as file:
-        for row in csv.DictReader(file):
-            family = RECIPES[row["job"]].family
-            yield Fault(row["job"], row["fault"], frozenset(row["causes"].split()), HALVES[seen[family] % 2])
-            seen[family] += 1
+def _load_sets() -> Iterator[Fault]:
+    for table in sorted(Path(sets.__file__).parent.glob("*/faults.csv")):
+        folder = table.parent
+        for module in pkgutil.iter_modules([folder]):
+            importlib.import_module(f"{sets.__name__}.{folder.name}.{module.name}")
+        RECIPES.update({f"{folder.name}/{name}": each for name, each in NEW_RECIPES.items()})
+        NEW_RECIPES.clear()
+        with table.open() as file:
+            for row in csv.DictReader(file):
+                yield Fault(f"{folder.name}/{row['job']}", row["fault"], frozenset(row["causes"].split()))
 
 
-FAULTS = tuple(_read_faults())
+FAULTS = tuple(_load_sets())
 
 
 def parts(output: Any) -> list[np.ndarray]:

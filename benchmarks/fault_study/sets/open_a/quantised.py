@@ -6,7 +6,7 @@ import torch
 
 import cubesim
 from benchmarks.fault_study.jobs import NARROW, Data, Job, Run, cut, recipe, spans
-from benchmarks.fault_study.kernels.gemm import gemm
+from benchmarks.fault_study.sets.open_a.gemm import gemm
 
 
 @recipe("quantised", dtypes=("fp32",))

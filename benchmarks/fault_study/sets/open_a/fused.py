@@ -5,9 +5,9 @@ from torch.nn import functional
 
 import cubesim
 from benchmarks.fault_study.jobs import Data, Job, Run, recipe
-from benchmarks.fault_study.kernels.elementwise import gelu, silu
-from benchmarks.fault_study.kernels.gemm import gemm
-from benchmarks.fault_study.kernels.rows import rms
+from benchmarks.fault_study.sets.open_a.elementwise import gelu, silu
+from benchmarks.fault_study.sets.open_a.gemm import gemm
+from benchmarks.fault_study.sets.open_a.rows import rms
 from cubesim import vector
 
 

@@ -6,7 +6,7 @@ import torch
 
 import cubesim
 from benchmarks.fault_study.jobs import Data, Job, Run, garbage, recipe
-from benchmarks.fault_study.kernels.gemm import gemm
+from benchmarks.fault_study.sets.open_a.gemm import gemm
 
 
 @recipe("matmul")

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import cubesim
 from benchmarks.fault_study.jobs import Data, Job, Run, garbage, recipe
-from benchmarks.fault_study.kernels.gemm import gemm
+from benchmarks.fault_study.sets.open_a.gemm import gemm
 
 
 def _windows(taps: tuple, size: tuple, stride: int, dilation: int) -> list[tuple]:

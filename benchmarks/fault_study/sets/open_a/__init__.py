@@ -1,0 +1,1 @@
+"""Small tiled kernels in plain NumPy. Each `if run.fault == ...` is a row of faults.csv."""

@@ -16,6 +16,13 @@ from cubesim.report.display import Table
 
 _EXPONENT_MASK = 0x7FF << 52
 _SAFE_TO_SQUARE = 400  # binary exponents
+_SCALED_BY = {
+    "errors": ("error_scale",),
+    "sizes": ("error_scale",),
+    "error_squares": ("error_scale", "error_scale"),
+    "squares": ("scale", "scale"),
+    "products": ("error_scale", "scale"),
+}
 
 
 @dataclass(frozen=True)
@@ -68,16 +75,45 @@ def measure(actual: Any, reference: Any, format: Any = None, where: np.ndarray |
     actual, reference = as_array(actual, "actual"), as_array(reference, "reference")
     if actual.shape != reference.shape:
         raise invalid(f"actual has shape {actual.shape}, but its reference has shape {reference.shape}")
+    return _metrics(_totals(actual, reference, format, where))
+
+
+class Measurement:
+    """`measure`, for arrays that come in chunks."""
+
+    def __init__(self) -> None:
+        self._parts: list[dict[str, Any]] = []
+
+    def add(self, actual: np.ndarray, reference: np.ndarray) -> None:
+        self._parts.append(_totals(actual, reference, None, None))
+
+    def metrics(self) -> Metrics:
+        def joined(name: str) -> Any:
+            return (max if name.startswith("max") else sum)(part[name] for part in self._parts)
+
+        scales = {"error_scale": _scale_for(joined("max_error")), "scale": _scale_for(joined("max_reference"))}
+        for part in self._parts:
+            for name, factors in _SCALED_BY.items():
+                for factor in factors:
+                    part[name] *= scales[factor] / part[factor] if part[name] else 1
+            part.update(scales)
+        return _metrics({name: joined(name) for name in self._parts[0]} | scales)
+
+
+def _totals(actual: np.ndarray, reference: np.ndarray, format: Any, where: np.ndarray | None) -> dict[str, Any]:
+    """The sums of `_error_terms`, with the scales that keep them in range."""
     format = format_of(actual, "actual") if format is None else get_format(format, "format")
 
-    def totals_at(error_scale: float, scale: float) -> dict[str, Any]:
-        return scan(_error_terms, (actual, reference), format, where=where, error_scale=error_scale, scale=scale)
+    def totals_at(**scales: float) -> dict[str, Any]:
+        return scan(_error_terms, (actual, reference), format, where=where, **scales) | scales
 
-    totals = totals_at(1, 1)
+    totals = totals_at(error_scale=1, scale=1)
     error_scale, scale = _scale_for(totals["max_error"]), _scale_for(totals["max_reference"])
-    if (error_scale, scale) != (1, 1):
-        totals = totals_at(error_scale, scale)
+    return totals if (error_scale, scale) == (1, 1) else totals_at(error_scale=error_scale, scale=scale)
 
+
+def _metrics(totals: dict[str, Any]) -> Metrics:
+    error_scale, scale = totals["error_scale"], totals["scale"]
     finite = totals["finite"] or 1
     error_norm, norm = math.sqrt(totals["error_squares"]), math.sqrt(totals["squares"])
     relative_l2 = ratio(error_norm, norm) * scale / error_scale

@@ -16,11 +16,13 @@ from cubesim.analysis.diagnose.magnitudes import can_cancel, term_magnitudes
 from cubesim.analysis.diagnose.noise import Allowance, Errors, count_errors
 from cubesim.analysis.diagnose.subject import (
     Choice,
+    Estimate,
     Judgement,
     differing,
     other_chips,
     other_routes,
     same_bits,
+    values_at,
 )
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import bits_of, format_of
@@ -80,7 +82,7 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
         failure = closeness.failure()
     if not failure:
         return as_close("the simulation")
-    doubt = _bug(invocation, closeness, failure, notes, device.shape) if invocation.call.products else None
+    doubt = _bug(closeness, failure, notes, device.shape) if invocation.call.products else None
     kinds = [plan.kind]
     chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))
     choices = itertools.chain(other_routes(invocation), other_chips(invocation, chips))
@@ -90,20 +92,19 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
         return found._replace(reason=" ".join([found.reason, *notes]), doubt=None if found.cause else doubt)
     if not (failure := _after_more_samples(invocation, closeness)):
         return as_close("the simulation is on such data")._replace(doubt=doubt)
-    return _bug(invocation, closeness, failure, notes, device.shape)
+    return _bug(closeness, failure, notes, device.shape)
 
 
-def _bug(
-    invocation: Invocation, closeness: Closeness, failure: Failure, notes: list[str], shape: tuple[int, ...]
-) -> Judgement:
-    errors, level = closeness.errors, closeness.noise
-    return Judgement(
-        "bug",
-        " ".join([_shortfall(failure), *notes]),
-        wrong=closeness.wrong().reshape(shape),
-        unrounded=invocation.call.accumulators or partial(errors.reference.reshape, shape),
-        noise=lambda points: level * errors.units_at(points),
-    )
+def _bug(closeness: Closeness, failure: Failure, notes: list[str], shape: tuple[int, ...]) -> Judgement:
+    reason, wrong = " ".join([_shortfall(failure), *notes]), closeness.wrong().reshape(shape)
+    return Judgement("bug", reason, wrong=wrong, estimator=partial(_with_noise, closeness.noise))
+
+
+def _with_noise(level: float, invocation: Invocation, simulated: np.ndarray) -> Estimate:
+    errors, accumulators = errors_of(invocation, simulated, invocation.reference()), invocation.call.accumulators
+    errors = errors.with_typical_sizes()
+    unrounded = np.atleast_1d(accumulators()) if accumulators else errors.reference
+    return Estimate(partial(values_at, unrounded), lambda points: level * errors.units_at(points))
 
 
 def by_choices(closeness: Closeness, failure: Failure, choices: Iterable[Choice]) -> Judgement | None:

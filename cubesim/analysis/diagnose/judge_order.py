@@ -1,7 +1,7 @@
 """The verdict on a sum of float products, whose order alone is free."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -14,11 +14,14 @@ from cubesim.analysis.diagnose.judge_closeness import AS_CLOSE, by_choices, erro
 from cubesim.analysis.diagnose.noise import Allowance
 from cubesim.analysis.diagnose.subject import (
     Choice,
+    Estimate,
+    Estimator,
     Judgement,
     Outcome,
     differing,
     other_routes,
     values_at,
+    without_noise,
 )
 from cubesim.errors import CubeSimError
 from cubesim.ops.invocation import Invocation
@@ -28,24 +31,35 @@ from cubesim.report.display import counted, percent
 _WORST_EXAMINED = 2
 
 
-def judge_order(invocation: Invocation, device: np.ndarray, outcome: Outcome) -> Judgement:
+def judge_order(invocation: Invocation, device: np.ndarray, outcome: Outcome, by_rivals: bool = True) -> Judgement:
+    """Without `by_rivals`, which take more memory, a bug is only a suspicion."""
     tolerance = OrderTolerance.of(invocation)
     grade = tolerance.grade(device, outcome)
-    noise: Callable[[np.ndarray], np.ndarray] = partial(tolerance.typical_at, outcome)
+    estimator: Estimator = _with_typical_noise
     reason = "No order of summation loses as much on this data."
     wrong: np.ndarray | None
     if (inexact := _off_exact_sums(invocation, tolerance, grade, device, outcome)) is not None:
-        wrong, noise, reason = inexact, np.zeros_like, "Every order of summation gives the same sum on this data."
+        wrong, estimator, reason = inexact, without_noise, "Every order of summation gives the same sum on this data."
     elif (wrong := suspects(tolerance, grade, device, outcome, invocation.call.roles.image_rank)) is None:
         return _unless_undecided(grade, _usual(grade, device, outcome))
     elif _loops_lose_as_much(invocation, tolerance, grade, device, outcome, wrong):
         passing = Judgement("rounding", "That is more than usual, but plain float32 loops lose as much on this data.")
         return _unless_undecided(grade, passing)
+    bug = Judgement("bug", reason, wrong=wrong, estimator=estimator)
+    if not by_rivals:
+        return bug
     if found := _as_close(invocation, tolerance, grade, device, outcome):
         return found
     if inexact is None and not grade.totals["impossible"] and (found := _by_other_adder(invocation, tolerance, device)):
         return _unless_undecided(grade, found)
-    return Judgement("bug", reason, None, wrong, lambda: outcome.accumulators, noise)
+    return bug
+
+
+def _with_typical_noise(invocation: Invocation, simulated: np.ndarray) -> Estimate:
+    outcome = Outcome.beside(invocation.call, simulated)
+    return Estimate(
+        partial(values_at, outcome.accumulators), partial(OrderTolerance.of(invocation).typical_at, outcome)
+    )
 
 
 def _as_close(

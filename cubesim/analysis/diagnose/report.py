@@ -12,6 +12,7 @@ import numpy as np
 from cubesim.analysis.compare.comparison import Element
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.search import Alternative, Fault
+from cubesim.analysis.diagnose.subcalls import Subcalls
 from cubesim.analysis.diagnose.subject import Choice, choice, other_chips, other_routes, same_bits
 from cubesim.analysis.predict.steps import ranges_by_line
 from cubesim.formats.arguments import shape_text
@@ -20,7 +21,7 @@ from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Plan
 from cubesim.ops.rivals import other_settings, rival_chips
 from cubesim.report.display import Heading, Printable, Section, Table, counted, percent
-from cubesim.report.metrics import Metrics, error_table, measure
+from cubesim.report.metrics import Measurement, Metrics, error_table, measure
 from cubesim.report.plots import plot_errors
 
 
@@ -51,7 +52,11 @@ class Diagnosis(Printable):
     part: str | None = None  # which of several results this is about
     subject: str | None = None  # what gave the output, if not the plan's operator on its chip
     remarks: tuple[str, ...] = ()
-    invocation: Invocation | None = None  # for what is computed on use
+    subcalls: Subcalls | None = None  # for what is computed on use
+
+    @property
+    def invocation(self) -> Invocation | None:
+        return self.subcalls.invocation if self.subcalls else None
 
     @property
     def passed(self) -> bool:
@@ -87,10 +92,14 @@ class Diagnosis(Printable):
     @cached_property
     def errors(self) -> Errors | None:
         """The device's and the simulation's error against float64. None if the operands have changed since."""
-        if self.invocation is None or not same_bits(np.asarray(self.invocation.run()), self.expected):
+        if self.subcalls is None or not same_bits(np.asarray(self.subcalls.invocation.run()), self.expected):
             return None
-        reference = self.invocation.reference()
-        return Errors(measure(self.device_output, reference), measure(self.expected, reference))
+        device, simulation = Measurement(), Measurement()
+        for subcall in self.subcalls:
+            reference = np.atleast_1d(subcall.invocation.reference())
+            device.add(subcall.of(self.device_output), reference)
+            simulation.add(subcall.of(self.expected), reference)
+        return Errors(device.metrics(), simulation.metrics())
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
@@ -161,7 +170,7 @@ class Diagnosis(Printable):
 
     def __getstate__(self) -> dict[str, Any]:
         """A user's function may not pickle, so all that needs it is computed first."""
-        return vars(self) | {"errors": self.errors, "notes": self.notes, "_choice": self._choice, "invocation": None}
+        return vars(self) | {"errors": self.errors, "notes": self.notes, "_choice": self._choice, "subcalls": None}
 
     @cached_property
     def _choice(self) -> tuple[str, str] | None:

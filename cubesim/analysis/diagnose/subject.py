@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from cubesim.jit.values import U8, Value
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Call
 from cubesim.ops.rivals import Rival
+
+SEVERITY = ("exact", "rounding", "unjudged", "bug")
 
 
 class Outcome(NamedTuple):
@@ -39,6 +41,12 @@ class Outcome(NamedTuple):
         last = [] if fits else [Conversion(format)]
         return cls(convert(accumulators, *steps, *last, to=format), accumulators, steps)
 
+    @classmethod
+    def beside(cls, call: Call, output: np.ndarray) -> "Outcome":
+        """With an output that is at hand. For a subcall, it may have been summed in another order."""
+        assert call.accumulators is not None
+        return cls(output, np.atleast_1d(call.accumulators()), call.plan.output_steps)
+
     def at(self, points: np.ndarray) -> "Outcome":
         return Outcome(elements_at(self.output, points), elements_at(self.accumulators, points), self.steps)
 
@@ -51,14 +59,28 @@ class Choice(NamedTuple):
     output: np.ndarray
 
 
+class Estimate(NamedTuple):
+    """For flat indices: the values before the last rounding, and how far from them a correct device may lie."""
+
+    unrounded: Callable[[np.ndarray], np.ndarray]
+    noise: Callable[[np.ndarray], np.ndarray] = np.zeros_like
+
+
+# From a call, or a subcall of it, and its simulated output.
+Estimator: TypeAlias = Callable[[Invocation, np.ndarray], Estimate]
+
+
+def without_noise(invocation: Invocation, _simulated: np.ndarray) -> Estimate:
+    call = invocation.call
+    return Estimate(partial(values_at, np.atleast_1d((call.accumulators or call.reference)())))
+
+
 class Judgement(NamedTuple):
     verdict: Literal["rounding", "bug", "unjudged"]
     reason: str
     cause: str | None = None  # the legal choice that gives a passing output, if it came to light
-    # For a bug: the wrong elements, the values before the last rounding, and a correct result's noise at flat indices.
-    wrong: np.ndarray | None = None
-    unrounded: Callable[[], np.ndarray] | None = None
-    noise: Callable[[np.ndarray], np.ndarray] = np.zeros_like
+    wrong: np.ndarray | None = None  # for a bug
+    estimator: Estimator = without_noise
     # For an output that only a noisier route excuses: the bug that it is, if missing or extra terms reproduce it.
     doubt: "Judgement | None" = None
 

@@ -13,9 +13,11 @@ from cubesim.analysis.compare.comparison import Element, worst_elements
 from cubesim.analysis.diagnose import region
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.search import Fault, find_faults
-from cubesim.analysis.diagnose.judge import judge
+from cubesim.analysis.diagnose.estimates import estimate_of
+from cubesim.analysis.diagnose.judge import Simulation, judge
 from cubesim.analysis.diagnose.report import Diagnosis
-from cubesim.analysis.diagnose.subject import Judgement, Outcome, differing, is_float_product
+from cubesim.analysis.diagnose.subcalls import Room, Subcalls
+from cubesim.analysis.diagnose.subject import SEVERITY, Judgement, differing
 from cubesim.engine.scan import Terms, scan
 from cubesim.errors import CubeSimError, Status, invalid
 from cubesim.files import Printed, load_printed
@@ -31,7 +33,6 @@ from cubesim.ops.results import MX_FIELDS, MX_VALUES, SINGLE, Part
 from cubesim.report.display import counted
 from cubesim.report.metrics import measure, ranked
 
-_SEVERITY = ("exact", "rounding", "unjudged", "bug")
 _WORST_SHOWN = 3
 _OTHER_TERMS = (Cause.DROPPED_KEY_BLOCK, Cause.UNMASKED_TAIL, Cause.MASK_MISALIGNED, Cause.DROPPED_K_RANGE)
 _FEWEST_EXPLAINED, _EXPLAINED_SHARE = 16, 0.8
@@ -60,20 +61,21 @@ def diagnose_parts(invocation: Invocation, read: Callable[[list[Part]], list[Any
     """The worst diagnosis among the call's results. `read` gives the device's array for each, or None to skip it."""
     call, diagnoses = invocation.call, list[Diagnosis]()
     with np.errstate(all="ignore"):
-        outcome = Outcome.of(call) if is_float_product(call) else None
-        result = call.run() if outcome is None else outcome.output.reshape(call.plan.shape)
-        parts = invocation.split(result, MX_FIELDS if call.roles.determined else (MX_VALUES,))
+        simulation = Simulation(invocation)
+        parts = invocation.split(simulation.result, MX_FIELDS if call.roles.determined else (MX_VALUES,))
+        room = Room.of(invocation, [part for part, _ in parts])
         for (part, own), device in zip(parts, read([part for part, _ in parts]), strict=False):
             if device is not None:
                 # Only one result is shown, so one known cause is enough.
                 explain = not any(each.faults and each.cause for each in diagnoses)
-                diagnosis = _diagnose(own, device, np.asarray(part.of(result)), outcome, explain)
+                subcalls = Subcalls(own, np.asarray(part.of(simulation.result)), room)
+                diagnosis = _diagnose(subcalls, device, simulation, explain)
                 diagnoses.append(
                     diagnosis if part.name == SINGLE and part.position is None else replace(diagnosis, part=part.name)
                 )
     if not diagnoses:
         raise CubeSimError("device_output is required, got None", Status.PARAM_NULLPTR)
-    worst = max(diagnoses, key=lambda each: (_SEVERITY.index(each.verdict), bool(each.faults and each.cause)))
+    worst = max(diagnoses, key=lambda each: (SEVERITY.index(each.verdict), bool(each.faults and each.cause)))
     others = ", ".join(f"{each.part} ({each.verdict})" for each in diagnoses if each is not worst)
     return replace(worst, remarks=(*worst.remarks, f"Other results: {others}.")) if others else worst
 
@@ -106,13 +108,12 @@ def _taken_apart(device_output: Any, parts: list[Part]) -> list[Any]:
     return [part.of(device_output) for part in parts]
 
 
-def _diagnose(
-    invocation: Invocation, given: Any, expected: np.ndarray, outcome: Outcome | None, explain: bool
-) -> Diagnosis:
+def _diagnose(subcalls: Subcalls, given: Any, simulation: Simulation, explain: bool) -> Diagnosis:
+    invocation, expected = subcalls.invocation, subcalls.simulated
     plan, shape = invocation.plan, expected.shape
     given = _loaded(given, dtype=expected.dtype, shape=shape)
     device = read = _conformed(given, expected, plan.operator)
-    base = Diagnosis("exact", "Every element has the simulated bits.", plan, device, expected, invocation=invocation)
+    base = Diagnosis("exact", "Every element has the simulated bits.", plan, device, expected, subcalls=subcalls)
     if isinstance(given, Printed):
         device = replace(given, values=read).nearest(expected)
         if np.min(given.error) > _COARSEST_DIGIT * measure(expected, expected).reference_rms > 0:
@@ -123,8 +124,8 @@ def _diagnose(
     device, simulated = np.atleast_1d(device), np.atleast_1d(expected)
     if not (count := int(np.count_nonzero(differing(device, simulated)))):
         return base
-    judgement, faults = judge(invocation, device, simulated, outcome), None
-    if judgement.doubt and _show_other_terms(found := _faults(invocation, device, simulated, judgement.doubt)):
+    judgement, faults = judge(subcalls, device, simulation), None
+    if judgement.doubt and _show_other_terms(found := _faults(subcalls, device, judgement.doubt)):
         judgement, faults = judgement.doubt, found
     if base.verdict == "unjudged" and judgement.verdict != "bug":
         return base
@@ -132,9 +133,9 @@ def _diagnose(
     base = replace(base, verdict=judgement.verdict, differing=count, legal_choice=judgement.cause)
     if isinstance(given, Printed):
         base = replace(base, remarks=("The output was judged to the digits printed.",))
-    if not explain or judgement.wrong is None or judgement.unrounded is None:
+    if not explain or judgement.wrong is None:
         return replace(base, reason=f"{fact} from the simulated bits. {judgement.reason}")
-    wrong, faults = judgement.wrong, faults or _faults(invocation, device, simulated, judgement)
+    wrong, faults = judgement.wrong, faults or _faults(subcalls, device, judgement)
     return replace(
         base,
         reason=judgement.reason,
@@ -146,11 +147,12 @@ def _diagnose(
     )
 
 
-def _faults(invocation: Invocation, device: np.ndarray, simulated: np.ndarray, bug: Judgement) -> list[Fault]:
-    assert bug.wrong is not None and bug.unrounded is not None
-    unrounded, describe = np.atleast_1d(bug.unrounded()), partial(region.describe, roles=invocation.call.roles)
+def _faults(subcalls: Subcalls, device: np.ndarray, bug: Judgement) -> list[Fault]:
+    assert bug.wrong is not None
+    invocation, (unrounded, noise) = subcalls.invocation, estimate_of(subcalls, bug.estimator)
+    simulated, describe = np.atleast_1d(subcalls.simulated), partial(region.describe, roles=invocation.call.roles)
     return find_faults(
-        invocation, device, simulated, unrounded=unrounded, noise=bug.noise, wrong=bug.wrong, describe=describe
+        invocation, device, simulated, unrounded=unrounded, noise=noise, wrong=bug.wrong, describe=describe
     )
 
 

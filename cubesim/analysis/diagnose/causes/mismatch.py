@@ -21,7 +21,7 @@ from cubesim.ops.products import Head, Label, Product, dots
 from cubesim.ops.traits import Roles
 from cubesim.report.metrics import ulp
 
-Noise: TypeAlias = Callable[[np.ndarray], np.ndarray]
+AtPoints: TypeAlias = Callable[[np.ndarray], np.ndarray]  # from flat indices to float64
 
 FRACTAL = 16
 TILE_SIZES = (16, 32, 64, 128, 256, 512, 1024)
@@ -80,8 +80,8 @@ class Mismatch:
     invocation: Invocation | None
     device: np.ndarray
     expected: np.ndarray
-    unrounded: np.ndarray
-    noise: Noise
+    unrounded: AtPoints
+    noise: AtPoints
     wrong: np.ndarray
     products: tuple[Matrix, ...] = ()
     held: dict[Any, Any] = field(default_factory=dict)  # the whole arrays of one guess at a time
@@ -220,7 +220,7 @@ class Patch:
         if self.earlier:
             values = self.earlier(replace(self, earlier=None))
             return np.full(self.points.shape, np.nan if values is None else values)
-        values, expected = values_at(self.mismatch.unrounded, self.points), self.expected
+        values, expected = self.mismatch.unrounded(self.points), self.expected
         astray = (self.mismatch.rounded(values) != expected) & np.isfinite(expected)
         if astray.any():
             reach = 0.24 * self.mismatch.spacing(expected)

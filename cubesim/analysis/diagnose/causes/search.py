@@ -11,7 +11,7 @@ from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.description import describe_residual
 from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
 from cubesim.analysis.diagnose.causes.hypothesis import is_faint, within_noise
-from cubesim.analysis.diagnose.causes.mismatch import Matrix, Mismatch, Noise, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.mismatch import AtPoints, Matrix, Mismatch, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
 from cubesim.analysis.diagnose.region import bounding_box
 from cubesim.ops.compose.variants import steps
@@ -59,17 +59,16 @@ def find_faults(
     device: np.ndarray,
     expected: np.ndarray,
     *,
-    unrounded: np.ndarray | None,
-    noise: Noise,
+    unrounded: AtPoints,
+    noise: AtPoints,
     wrong: np.ndarray,
     describe: Callable[[np.ndarray], str],
 ) -> list[Fault]:
     """The faults behind the `wrong` elements, the largest first.
 
-    `unrounded` is the best estimate of `expected` before its last rounding, `noise` says for flat indices how far a
-    correct device may lie from that, and `describe` puts a mask into words.
+    For flat indices, `unrounded` gives the best estimate of `expected` before its last rounding, and `noise` how far a
+    correct device may lie from that. `describe` puts a mask into words.
     """
-    unrounded = expected if unrounded is None else unrounded
     # The mask is borrowed, and the faults' own are kept as bits, since each is as large as an int8 output.
     mismatch = Mismatch(invocation, device, expected, unrounded, noise, np.require(wrong, bool, ["C", "W"]))
     total, everything = int(np.count_nonzero(wrong)), np.packbits(wrong)

@@ -34,6 +34,7 @@ def call(op: Any, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...], dict
     return op, args, kwargs
 
 
+@cubesim.operator
 def linear_gelu(x: Any, w: Any, bias: Any) -> Any:
     return vector.gelu(cubesim.linear(x, w, bias))
 
@@ -95,7 +96,8 @@ def arrays_in(x: Any) -> list[np.ndarray]:
 
 def outputs(simulated: np.ndarray, exact: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     dtype, tile = simulated.dtype, simulated.copy()
-    tile.reshape(-1, tile.shape[-1])[-16:, :16] = normal(16, scale=9)
+    corner = tile.reshape(-1, tile.shape[-1])[-16:, :16]
+    corner[...] = normal(*corner.shape, scale=9)
     yield "simulated", simulated
     yield "rounded", cubesim.cast(exact, dtype)
     yield "wrong tile", tile
@@ -107,7 +109,7 @@ def outputs(simulated: np.ndarray, exact: np.ndarray) -> Iterator[tuple[str, np.
 def ratios(name: str) -> Iterator[tuple[str, cubesim.Diagnosis, float]]:
     """Of several results, the first is the one that varies."""
     op, args, kwargs = CALLS[name]()
-    result, reference = op(*args, **kwargs), cubesim.operator(op).reference(*args, **kwargs)
+    result, reference = op(*args, **kwargs), op.reference(*args, **kwargs)
     size = sum(x.nbytes for x in arrays_in([args, list(kwargs.values()), result]))
     for kind, output in outputs(arrays_in(result)[0], arrays_in(reference)[0]):
         output = (output, *result[1:]) if isinstance(result, tuple) else output

@@ -50,12 +50,9 @@ def main() -> None:
     results = study_all(
         [name for name in RECIPES if any(fnmatch.fnmatch(name, each) for each in patterns)], arguments.seed
     )
-    judged = [result for result in results if result.verdict != "set aside"]
-    print_table(judged)
-    aside = Counter(result.setting.name for result in results if result.verdict == "set aside")
-    print(f"{len({result.fault for result in judged} - {None})} faults were more than rounding on some data.")
-    print(f"torch outputs set aside as more than rounding: {dict(aside)}")
-    for result in judged if arguments.misses else ():
+    print_table(results)
+    print(f"{len({result.fault for result in results} - {None})} faults were more than rounding on some data.")
+    for result in results if arguments.misses else ():
         if not result.right:
             wanted = " or ".join(sorted(result.fault.causes)) or "bug" if result.fault else "a pass"
             print(f"{result.setting} {result.source}: {result.verdict}, {result.cause}; wanted {wanted}")

@@ -41,9 +41,7 @@ def judge(setting: Setting, source: str, output: Any, fault: Fault | None = None
 def study(name: str, seed: int) -> list[Result]:
     choices, results = settings(name, seed), []
     for turn, setting in enumerate(choices):
-        for source, output in correct_outputs(setting, turn):
-            aside = source == "torch" and setting.beyond_rounding(output)
-            results.append(Result(setting, source, None, "set aside") if aside else judge(setting, source, output))
+        results += [judge(setting, source, output) for source, output in correct_outputs(setting, turn)]
     for fault in FAULTS:
         if fault.job == name:
             results += [judge(setting, fault.name, output, fault) for setting, output in planted(fault, choices)]

@@ -41,6 +41,8 @@ class Route(NamedTuple):
     # Where its values differ, they do so by convention and not by rounding: either is right, and nothing between.
     # Such a route comes first.
     convention: bool = False
+    # It loses as much as a fault would, so it excuses only an output that has nearly all its bits.
+    if_followed: bool = False
 
 
 class Mistake(NamedTuple):

@@ -38,6 +38,7 @@ from cubesim.report.metrics import measure
 _HOPELESS = {0: 1000, 2: 30, 4: 15, 8: 8, 16: 0}
 _HOPELESS_SHARE, _FEWEST_HOPELESS, _FEWEST_GROSS = 0.05, 64, 32
 _NEAR_SIMULATION = 0.02
+_STRAYING_SHARE = 0.2
 AS_CLOSE = "is as close to float64 as {}, in size and in bias, in every element, row, column and tile."
 
 
@@ -113,7 +114,8 @@ def by_choices(closeness: Closeness, failure: Failure, choices: Iterable[Choice]
         words, shape = choice.words, closeness.device.shape
         if same_bits(closeness.device, choice.output.reshape(shape)):
             return Judgement.of_choice(choice)
-        closeness.admit(choice.output.reshape(shape), words)
+        if not choice.if_followed or _follows(closeness, choice.output.reshape(shape)):
+            closeness.admit(choice.output.reshape(shape), words)
         del choice  # before the next is made
         if closeness.failure():
             continue
@@ -122,6 +124,14 @@ def by_choices(closeness: Closeness, failure: Failure, choices: Iterable[Choice]
             return Judgement("unjudged", reason)
         return Judgement("rounding", f"The output {AS_CLOSE.format(f'a legal choice ({words})')}")
     return None
+
+
+def _follows(closeness: Closeness, route: np.ndarray) -> bool:
+    """Whether it takes this route's roundings, if in float32 it sums in another order."""
+    from_route, from_simulation = (
+        np.count_nonzero(differing(closeness.device, x)) for x in (route, closeness.errors.simulated)
+    )
+    return from_route < _STRAYING_SHARE * from_simulation
 
 
 def errors_of(invocation: Invocation, simulated: np.ndarray, reference: np.ndarray) -> Errors:

@@ -57,6 +57,7 @@ class Choice(NamedTuple):
     cause: str
     words: str
     output: np.ndarray
+    if_followed: bool = False  # as for a `Route`
 
 
 class Estimate(NamedTuple):
@@ -105,7 +106,7 @@ def is_determined(call: Call) -> bool:
 def other_routes(invocation: Invocation) -> Iterator[Choice]:
     for route in invocation.routes():
         if not route.convention:
-            yield from choice("other_route", route.name, partial(invocation.result_of, route))
+            yield from choice("other_route", route.name, partial(invocation.result_of, route), route.if_followed)
 
 
 def other_chips(invocation: Invocation, rivals: Iterator[Rival]) -> Iterator[Choice]:
@@ -113,10 +114,10 @@ def other_chips(invocation: Invocation, rivals: Iterator[Rival]) -> Iterator[Cho
         yield from choice(rival.cause, rival.name, invocation.on(rival.chip).run)
 
 
-def choice(cause: str, words: str, run: Callable[[], np.ndarray]) -> Iterator[Choice]:
+def choice(cause: str, words: str, run: Callable[[], np.ndarray], if_followed: bool = False) -> Iterator[Choice]:
     """Nothing, if the operator has no such variant for these operands."""
     with suppress(CubeSimError):
-        yield Choice(cause, words, np.atleast_1d(run()))
+        yield Choice(cause, words, np.atleast_1d(run()), if_followed)
 
 
 def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -109,7 +109,7 @@ def _candidates(invocation: Invocation, total: Metrics) -> Iterator[tuple[str, b
         yield "HF32 truncated, as the golden", False, invocation.on(get_chip(chip, hf32_rounding="truncate")).run
     for route in invocation.routes():
         # A convention changes a few elements by any amount, and is no error for a tolerance to cover.
-        yield route.name, not route.convention, partial(invocation.result_of, route)
+        yield route.name, not (route.convention or route.if_followed), partial(invocation.result_of, route)
 
 
 def _rtol(invocation: Invocation, output: np.ndarray, total: Metrics) -> float:

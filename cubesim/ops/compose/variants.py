@@ -10,7 +10,7 @@ from cubesim.ops.compose.replay import ChangedReplay
 from cubesim.ops.compose.tape import Entry, Line, Tape
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Plan
-from cubesim.ops.traits import Arguments, Route
+from cubesim.ops.traits import UNCHANGED, Arguments, Route
 
 
 class Step(NamedTuple):
@@ -42,9 +42,11 @@ def steps(tape: Tape) -> Iterator[Step]:
 
 def routes(tape: Tape, plan: Plan, arguments: Arguments) -> Iterator[Route]:
     """Each route is taken by all the steps that have it. Conventions come first."""
-    found = {route.name: route.convention for step in steps(tape) for route in step.first.routes()}
-    for name in sorted(found, key=lambda name: not found[name]):
-        yield Route(name, run=partial(_take_route, tape, name), convention=found[name])
+    found = {
+        route.name: route._replace(changes=UNCHANGED, run=None) for step in steps(tape) for route in step.first.routes()
+    }
+    for route in sorted(found.values(), key=lambda route: not route.convention):
+        yield route._replace(run=partial(_take_route, tape, route.name))
 
 
 def _rerun(tape: Tape, first: Entry, change: Callable[[Invocation], Any]) -> Any:

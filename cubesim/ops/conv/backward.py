@@ -14,7 +14,7 @@ from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array, format_of
 from cubesim.formats.blocks import blocks, round_up
 from cubesim.formats.catalog import FLOAT32, FLOAT64, Format, get_format
-from cubesim.formats.convert import convert, convert_code
+from cubesim.formats.convert import cast, convert, convert_code, widen
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
@@ -166,7 +166,8 @@ class _Backward:
 
         positions = len(per_window) * math.prod(per_window.shape[2:])
         plan = cube.plan("conv_backward", shape, positions, names, claims=(_WEIGHT_ORDER,))
-        return self._call(plan, cube, names, compute, reversed_batch, weight_gradient_products)
+        routes = partial(self._batch_routes, _Backward.dw, False)
+        return self._call(plan, cube, names, compute, routes, weight_gradient_products)
 
     def dbias(self) -> Call:
         dy, format = self.arrays["grad_output"], self._output_format("w")
@@ -182,7 +183,24 @@ class _Backward:
 
         roles = Roles(summands=("grad_output",), axes=("channel",))
         reference = partial(_channel_sums, dy, FLOAT64, lambda rows: rows.sum(-1))
-        return Call(plan, run, reference, None, roles, reversed_batch, products=partial(bias_gradient_products, dy))
+        routes = partial(self._batch_routes, _Backward.dbias, True)
+        return Call(plan, run, reference, None, roles, routes, products=partial(bias_gradient_products, dy))
+
+    def _batch_routes(
+        self, gradient: Callable[["_Backward"], Call], rounds_terms: bool, plan: Plan, arguments: Arguments
+    ) -> Iterator[Route]:
+        def image_by_image() -> np.ndarray:
+            total = np.zeros(plan.shape, plan.format.dtype)
+            for image in blocks(len(self.arrays["x"]), 1):
+                arrays = self.arrays | {name: self.arrays[name][image] for name in ("grad_output", "x")}
+                term = gradient(replace(self, arrays=arrays)).reference()
+                total = cast(widen(total) + (widen(cast(term, plan.format)) if rounds_terms else term), plan.format)
+            return total
+
+        yield from reversed_batch(plan, arguments)
+        if plan.format in HALVES and len(self.arrays["x"]) > 1:
+            name = f"images added in {plan.format}, as by torch on a CPU without oneDNN"
+            yield Route(name, run=image_by_image, if_followed=True)
 
     def _compute_format(self) -> Format:
         return compute_format(self.math_type, *self.formats.values())

@@ -1,5 +1,6 @@
 """The arithmetic of attention's backward pass on one tile: the kernel's, and the same steps in float64."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from cubesim.engine.dense import multiply
 from cubesim.engine.softmax import Scoring
 from cubesim.engine.vector_math import VectorUnit, apply, load, store
 from cubesim.formats.arrays import format_of
+from cubesim.formats.blocks import chunks, part
 from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
 from cubesim.formats.convert import cast, convert, widen
 from cubesim.jit.elementwise import elementwise
@@ -17,10 +19,13 @@ from cubesim.ops.attention.geometry import Tile
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands
 from cubesim.ops.attention.reference import exact_attention, exact_scores, product, store_scores, stored
+from cubesim.ops.attention.reference import store as store_in_place
 from cubesim.ops.vector.reductions import reduce_sum
 
 _EXACT_TILE = 512
 _LARGEST_PEAK = 5e3  # beyond it lie masked rows, whose scores no order of summation changes
+_CUBIC_ERROR = 1.07e-4  # of the best cubic for 2^x on [0, 1], which errs by a Chebyshev ripple
+_QUICK_EXP_ELEMENTS = 1 << 14
 _EPSILON = 2.0**-FLOAT32.fraction_bits
 
 
@@ -161,7 +166,21 @@ class TorchFused(Exact):
         self.format, self.tile = operands.pipeline.format, (32 if queries < 192 else 64 if queries < 768 else 256, 512)
 
     def forward(self) -> list[np.ndarray]:
-        return simulate(self.operands, with_statistics=True)
+        if self.format == FLOAT32:
+            return simulate(self.operands, with_statistics=True)
+        output, *statistics = exact_attention(self.operands, self._by_quick_exp)
+        return [cast(output, self.format), *statistics]
+
+    def _by_quick_exp(self, scores: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For 16-bit tensors the forward pass takes 2^x from a cubic, and the backward pass does not."""
+        peaks = scores.max(-1, keepdims=True)
+        for chunk in chunks(scores.shape, limit=_QUICK_EXP_ELEMENTS):
+            below_peak = part(peaks, chunk) - scores[chunk]
+            fraction = 1 - below_peak / math.log(2) % 1
+            ripple = np.nan_to_num(np.cos(4 * np.arccos(2 * fraction - 1)) / np.exp2(fraction))
+            scores[chunk] = np.exp(-below_peak) * (1 - _CUBIC_ERROR * ripple)
+        totals = scores.sum(-1, keepdims=True)
+        return product(store_in_place(scores, self.format), v) / totals, peaks, totals
 
     @np.errstate(all="ignore")
     def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:

@@ -109,8 +109,9 @@ class Unlucky(Device):
 
     @np.errstate(all="ignore")
     def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
-        peaks = widen(rows.row_max)
-        error = np.where(abs(peaks) < _LARGEST_PEAK, 2 * _EPSILON * abs(peaks), 0)
+        # After one large product, a float32 loop rounds at that size for each of the others.
+        peaks, last_places = widen(rows.row_max), max(2, math.sqrt(self.operands.geometry.size) / 2)
+        error = np.where(abs(peaks) < _LARGEST_PEAK, last_places * _EPSILON * abs(peaks), 0)
         return super().weights(tile, keys, q, k, rows._replace(row_max=_off_by(peaks, error)))
 
 

@@ -131,7 +131,7 @@ def _follows(closeness: Closeness, route: np.ndarray) -> bool:
     from_route, from_simulation = (
         np.count_nonzero(differing(closeness.device, x)) for x in (route, closeness.errors.simulated)
     )
-    return from_route < _STRAYING_SHARE * from_simulation
+    return bool(from_route < _STRAYING_SHARE * from_simulation)
 
 
 def errors_of(invocation: Invocation, simulated: np.ndarray, reference: np.ndarray) -> Errors:

@@ -197,13 +197,21 @@ class Diagnosis(Printable):
     def _range_notes(self) -> Iterator[str]:
         if self.errors is None:
             return
-        found, tape = self.errors.simulation, self.invocation and self.invocation.call.tape
+        found = self.errors.simulation
         if found.overflows:
             yield f"Overflow: {counted(found.overflows, 'element')} of the simulation became Inf or NaN."
         if found.clipped:
             yield f"Overflow: {counted(found.clipped, 'element')} of the simulation stop at the format's limit."
-        if first := tape and next((each for each in ranges_by_line(tape) if each.counts[0]), None):
-            yield f"The first overflow of {first.format} is at {first.line.place}, in {first.counts[0]:,} values."
+        tapes = (
+            [each.invocation.call.tape for each in self.subcalls or ()]
+            if self.invocation and self.invocation.call.tape
+            else []
+        )
+        by_line = itertools.zip_longest(*(ranges_by_line(tape) for tape in tapes if tape))
+        worst = (max(filter(None, ranges), key=lambda each: each.counts[0]) for ranges in by_line)
+        if first := next((each for each in worst if each.counts[0]), None):
+            values = f"{'at least ' if len(tapes) > 1 else ''}{first.counts[0]:,} values"
+            yield f"The first overflow of {first.format} is at {first.line.place}, in {values}."
 
 
 def _choices(invocation: Invocation) -> Iterator[Choice]:

@@ -6,10 +6,10 @@ the smaller calls do give the simulated output.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,9 +27,10 @@ _TIMES_THE_CALL, _SMALL_CALL_BYTES = 4, 8 << 20
 # For each element of the results: what judging takes, and what the several subcalls take that a search keeps at hand.
 _WHOLE_BYTES, _SUBCALL_BYTES = 32, 64
 _ALIGNMENTS = (64, 16)  # which keep tiles and blocks whole
-_MOST_WAYS = 64
+_MOST_WAYS, _KEPT = 64, 4
 _FLOAT32_NOISE = 2.0**-17
 
+T = TypeVar("T")
 # The axis to cut, by argument.
 Way = dict[str, int]
 
@@ -95,6 +96,29 @@ class Subcalls:
         # A compiled kernel may not check its bounds.
         is_opaque = isinstance(self.invocation.operator, Composition) and self.invocation.call.tape is None
         return [whole] if is_opaque else list(_cut(whole, output, self.room.subcalls))
+
+    def on_demand(self, compute: Callable[[Subcall], T]) -> Callable[[int], T]:
+        """By a subcall's number. The latest few results are kept."""
+        return lru_cache(_KEPT)(lambda number: compute(self.all[number]))
+
+    def gather(self, values_of: Callable[[int, np.ndarray], np.ndarray], points: np.ndarray) -> np.ndarray:
+        """Values at flat indices into the whole output, by `values_of(a subcall's number, indices into its own)`."""
+        if len(self.all) == 1:
+            return values_of(0, points)
+        places, values = np.stack(np.unravel_index(points.reshape(-1), self.simulated.shape)), np.empty(points.size)
+        starts, stops = self._corners
+        reached = (starts <= places.max(1, initial=0)) & (stops > places.min(1, initial=self.simulated.size))
+        for number in np.flatnonzero(reached.all(1)).tolist():
+            start, stop = starts[number, :, None], stops[number, :, None]
+            if (inside := ((places >= start) & (places < stop)).all(0)).any():
+                own = np.ravel_multi_index(tuple(places[:, inside] - start), tuple((stop - start).flat))
+                values[inside] = values_of(number, own)
+        return values.reshape(points.shape)
+
+    @cached_property
+    def _corners(self) -> np.ndarray:
+        """[(start, stop), subcalls, axes]."""
+        return np.array([[(span.start, span.stop) for span in each.chunk] for each in self.all]).transpose(2, 0, 1)
 
 
 def _cut(subcall: Subcall, simulated: np.ndarray, count: int) -> Iterator[Subcall]:

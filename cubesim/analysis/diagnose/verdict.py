@@ -13,7 +13,6 @@ from cubesim.analysis.compare.comparison import Element, worst_elements
 from cubesim.analysis.diagnose import region
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.search import Fault, find_faults
-from cubesim.analysis.diagnose.estimates import estimate_of
 from cubesim.analysis.diagnose.judge import Simulation, judge
 from cubesim.analysis.diagnose.report import Diagnosis
 from cubesim.analysis.diagnose.subcalls import Room, Subcalls
@@ -149,10 +148,14 @@ def _diagnose(subcalls: Subcalls, given: Any, simulation: Simulation, explain: b
 
 def _faults(subcalls: Subcalls, device: np.ndarray, bug: Judgement) -> list[Fault]:
     assert bug.wrong is not None
-    invocation, (unrounded, noise) = subcalls.invocation, estimate_of(subcalls, bug.estimator)
-    simulated, describe = np.atleast_1d(subcalls.simulated), partial(region.describe, roles=invocation.call.roles)
+    estimates = subcalls.on_demand(lambda each: bug.estimator(each.invocation, each.of(subcalls.simulated)))
     return find_faults(
-        invocation, device, simulated, unrounded=unrounded, noise=noise, wrong=bug.wrong, describe=describe
+        subcalls,
+        device,
+        unrounded=partial(subcalls.gather, lambda number, points: estimates(number).unrounded(points)),
+        noise=partial(subcalls.gather, lambda number, points: estimates(number).noise(points)),
+        wrong=bug.wrong,
+        describe=partial(region.describe, roles=subcalls.invocation.call.roles),
     )
 
 

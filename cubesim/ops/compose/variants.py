@@ -6,8 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cubesim.errors import CubeSimError
+from cubesim.formats.catalog import FLOAT32, get_format
+from cubesim.formats.convert import convert
+from cubesim.formats.rounding import Conversion
 from cubesim.ops.compose.replay import ChangedReplay
-from cubesim.ops.compose.tape import Entry, Line, Tape
+from cubesim.ops.compose.tape import Entry, Line, Slot, Tape, leaves
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Plan
 from cubesim.ops.traits import UNCHANGED, Arguments, Route
@@ -47,6 +50,26 @@ def routes(tape: Tape, plan: Plan, arguments: Arguments) -> Iterator[Route]:
     }
     for route in sorted(found.values(), key=lambda route: not route.convention):
         yield route._replace(run=partial(_take_route, tape, route.name))
+    if activated := _activated_products(tape):
+        name = "products rounded to 16 bits before their activation, as by separate operators"
+        yield Route(name, run=lambda: ChangedReplay(tape, partial(_narrowed, activated)).run(), if_followed=True)
+
+
+def _activated_products(tape: Tape) -> set[Slot]:
+    """The float32 products of 16-bit operands that go straight into an approximate function."""
+    products, operands = set(), set()
+    for entry in tape.entries:
+        if entry.plan and entry.roles and entry.roles.approximate:
+            operands.update(x for x in leaves((entry.args, entry.kwargs)) if isinstance(x, Slot))
+        elif entry.plan and entry.plan.kind in ("fp16", "bf16") and entry.plan.format == FLOAT32:
+            products.update(leaves(entry.result))
+    return products & operands
+
+
+def _narrowed(products: set[Slot], entry: Entry, call: Invocation) -> Any:
+    if not isinstance(entry.result, Slot) or entry.result not in products:
+        return call.run()
+    return convert(call.run(), Conversion(get_format(call.plan.kind)), to=FLOAT32)
 
 
 def _rerun(tape: Tape, first: Entry, change: Callable[[Invocation], Any]) -> Any:

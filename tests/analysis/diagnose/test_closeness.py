@@ -161,3 +161,47 @@ def test_a_gain_shows_through_heavy_tails(gain):
 
     operands = normal("bf16", 32, 512), normal("bf16", 512), normal("bf16", 512, 128)
     assert diagnose(gated(*operands, gain), gated, *operands).verdict == "bug"
+
+
+def test_an_activation_may_take_its_product_in_16_bits_but_a_sum_may_not():
+    def activated(a, b):
+        return vector.gelu(cubesim.mmad(a, b), out_dtype="fp16")
+
+    def split(a, b):
+        return vector.add(cubesim.mmad(a[:, :64], b[:64]), cubesim.mmad(a[:, 64:], b[64:]), out_dtype="fp16")
+
+    a, b = normal("fp16", 48, 128), cast(widen(normal("fp32", 128, 64)) / 11, "fp16")
+    diagnosis = diagnose(vector.gelu(cubesim.matmul(a, b)), activated, a, b)
+    assert (diagnosis.verdict, diagnosis.cause) == ("rounding", "other_route")
+    halves = cubesim.matmul(a[:, :64], b[:64]), cubesim.matmul(a[:, 64:], b[64:])
+    assert diagnose(vector.add(*halves), split, a, b).verdict == "bug"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_gradients_of_torch_s_plain_convolution_pass_and_other_16_bit_sums_do_not(dtype):
+    torch = pytest.importorskip("torch")
+    random = torch.manual_seed(0)
+    dy, x, w = (
+        torch.randn(s, generator=random).to(getattr(torch, dtype)) for s in [(9, 32, 7, 7)] * 2 + [(32, 32, 3, 3)]
+    )
+
+    def gradients(dy, x):
+        return torch.ops.aten.convolution_backward(dy, x, w, [32], [1, 1], [2, 2], [2, 2], False, [0, 0], 1, [True] * 3)
+
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        ascending, descending = gradients(dy, x), gradients(dy.flip(0), x.flip(0))
+    diagnosis = diagnose(ascending, cubesim.conv_backward, dy, x, w, 1, 2, 2)
+    assert diagnosis.passed, diagnosis
+    assert diagnose(descending[1], cubesim.conv_backward, dy, x, w, 1, 2, 2, only="dw").verdict == "bug"
+
+
+@pytest.mark.parametrize("seed", [3200, 5070, 5200])
+def test_torch_s_attention_gradients_pass_where_its_quick_exp_shows(seed):
+    torch = pytest.importorskip("torch")
+    random, length = torch.manual_seed(seed), seed % 1000
+    shape, causal = ((2, 70, 64), True) if length == 70 else ((1, 200, 32), False)
+    q, k, v, dy = ((torch.randn(1, *shape, generator=random) + 5).half().requires_grad_() for _ in range(4))
+    output = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    gradients = torch.autograd.grad(output, (q, k, v), dy)
+    diagnosis = diagnose(gradients, cubesim.attention_backward, *(x.detach() for x in (dy, q, k, v)), causal=causal)
+    assert diagnosis.passed, diagnosis

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from cubesim.analysis.diagnose.subcalls import Subcalls
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.arrays import format_of
 from cubesim.formats.blocks import blocks
@@ -26,7 +27,7 @@ AtPoints: TypeAlias = Callable[[np.ndarray], np.ndarray]  # from flat indices to
 FRACTAL = 16
 TILE_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 _OPERAND_ELEMENTS = 1 << 20  # of one patch, on each side
-_FEWEST_LINES = 4
+_FEWEST_LINES, _FARTHEST_LINES = 4, 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +84,7 @@ class Mismatch:
     unrounded: AtPoints
     noise: AtPoints
     wrong: np.ndarray
+    subcalls: Subcalls
     products: tuple[Matrix, ...] = ()
     held: dict[Any, Any] = field(default_factory=dict)  # the whole arrays of one guess at a time
     inexactness: float = 0  # of the products, which leave out roundings such as that of dequantised weights
@@ -169,12 +171,13 @@ class Patch:
         rows, columns = top + np.flatnonzero(cell.any(1)), left + np.flatnonzero(cell.any(0))
         density = wrong[np.ix_(rows, columns)].mean()
 
-        def alike(shares: np.ndarray, middle: int, others: int) -> np.ndarray:
-            lines = np.flatnonzero(shares >= density / 2)
-            nearest = np.argsort(abs(lines - middle), kind="stable")[: min(most, 128 if others > 4 else 1024)]
-            return np.union1d(lines[nearest], [middle])
+        def alike(lines: np.ndarray, across: np.ndarray, middle: int) -> np.ndarray:
+            first = max(middle - _FARTHEST_LINES, 0)
+            found = first + np.flatnonzero(lines[first : middle + _FARTHEST_LINES, across].mean(1) >= density / 2)
+            wanted = min(most, 128 if lines.shape[1] > 4 else 1024)
+            return np.union1d(found[np.argsort(abs(found - middle), kind="stable")[:wanted]], [middle])
 
-        wide = alike(wrong[:, columns].mean(1), row, n), alike(wrong[rows].mean(0), column, m)
+        wide = alike(wrong, columns, row), alike(wrong.T, rows, column)
         return cls(mismatch, matrix, rows, columns, earlier), cls(mismatch, matrix, *wide, earlier)
 
     @classmethod

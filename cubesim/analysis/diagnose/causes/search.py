@@ -14,8 +14,8 @@ from cubesim.analysis.diagnose.causes.hypothesis import is_faint, within_noise
 from cubesim.analysis.diagnose.causes.mismatch import AtPoints, Matrix, Mismatch, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
 from cubesim.analysis.diagnose.region import bounding_box
+from cubesim.analysis.diagnose.subcalls import Subcalls
 from cubesim.ops.compose.variants import steps
-from cubesim.ops.invocation import Invocation
 from cubesim.report.display import percent
 
 _MOST_ROUNDS = 10
@@ -55,9 +55,8 @@ class _Found:
 
 
 def find_faults(
-    invocation: Invocation | None,
+    subcalls: Subcalls,
     device: np.ndarray,
-    expected: np.ndarray,
     *,
     unrounded: AtPoints,
     noise: AtPoints,
@@ -66,11 +65,12 @@ def find_faults(
 ) -> list[Fault]:
     """The faults behind the `wrong` elements, the largest first.
 
-    For flat indices, `unrounded` gives the best estimate of `expected` before its last rounding, and `noise` how far a
+    For flat indices, `unrounded` gives the best estimate of the output before its last rounding, and `noise` how far a
     correct device may lie from that. `describe` puts a mask into words.
     """
     # The mask is borrowed, and the faults' own are kept as bits, since each is as large as an int8 output.
-    mismatch = Mismatch(invocation, device, expected, unrounded, noise, np.require(wrong, bool, ["C", "W"]))
+    wrong, expected = np.require(wrong, bool, ["C", "W"]), np.atleast_1d(subcalls.simulated)
+    mismatch = Mismatch(subcalls.invocation, device, expected, unrounded, noise, wrong, subcalls)
     total, everything = int(np.count_nonzero(wrong)), np.packbits(wrong)
 
     def fault(cause: Cause | None, packed: np.ndarray, explanation: str) -> Fault:

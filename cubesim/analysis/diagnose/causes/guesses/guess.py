@@ -11,6 +11,7 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
+from cubesim.analysis.diagnose.subcalls import Subcall
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.arrays import format_of
 from cubesim.formats.convert import cast, widen
@@ -54,9 +55,11 @@ class Guess:
             return right
         return cast(widen(right) + self.weight * (widen(changed) - widen(baseline)), right.dtype)
 
-    def hypothesis(self, mismatch: Mismatch) -> Hypothesis:
-        """Nothing is computed until it is tried."""
-        changed = _Variant(mismatch, self, self.changes)
+    def hypothesis(self, mismatch: Mismatch, family: "Guesses | None" = None) -> Hypothesis:
+        """Nothing is computed until it is tried. With its `family`, a `run` is that of its like in each subcall."""
+        changed = _Variant(
+            mismatch, self, self.changes, family if self.run and len(mismatch.subcalls.all) > 1 else None
+        )
         baseline = self.baseline and _Variant(mismatch, self, self.baseline)
 
         def predict(patch: Patch) -> np.ndarray | None:
@@ -89,11 +92,19 @@ class Guess:
 Guesses: TypeAlias = Callable[[Invocation], Iterator[Guess]]
 
 
-class _Variant:
-    """A changed call: run whole if that is cheap or the only way, and otherwise computed patch by patch."""
+def hypotheses_of(mismatch: Mismatch, family: Guesses) -> Iterator[Hypothesis]:
+    """A composition's guesses come from running its steps, so they are made on one subcall."""
+    whole, first = mismatch.subcalls.invocation, mismatch.subcalls.all[0].invocation
+    return (each.hypothesis(mismatch, family) for each in family(whole if whole.call.tape is None else first))
 
-    def __init__(self, mismatch: Mismatch, guess: Guess, changes: Callable[[], Arguments]) -> None:
-        self.mismatch, self.guess, self.changes = mismatch, guess, changes
+
+class _Variant:
+    """A changed call, computed patch by patch from its products, by the subcalls in use, or else whole."""
+
+    def __init__(
+        self, mismatch: Mismatch, guess: Guess, changes: Callable[[], Arguments], family: Guesses | None = None
+    ) -> None:
+        self.mismatch, self.guess, self.changes, self.family = mismatch, guess, changes, family
         self.by_products = self.unrounded = False
         if guess.keeps_form and not guess.run and (invocation := mismatch.invocation):
             size = mismatch.expected.size
@@ -105,12 +116,23 @@ class _Variant:
         if self not in held:
             if any(each.guess is not self.guess for each in held):
                 held.clear()
-            held[self] = self._call() if self.by_products else self._whole()
+            by_subcalls = self.family and self.mismatch.subcalls.on_demand(self._of_subcall)
+            held[self] = by_subcalls or (self._call() if self.by_products else self._whole())
+        if self.family:
+            return self.mismatch.subcalls.gather(lambda number, own: values_at(held[self](number), own), patch.points)
         if not self.by_products:
             return None if held[self] is None else values_at(held[self], patch.points)
         if patch.matrix.form is None or not (form := product_at(held[self], patch.matrix.number)):
             return None
         return patch.unrounded + replace(patch, matrix=replace(patch.matrix, form=form)).total - patch.total
+
+    def _of_subcall(self, subcall: Subcall) -> np.ndarray:
+        """The simulated output, where there is no such guess."""
+        assert self.family
+        simulated = subcall.of(self.mismatch.expected)
+        same = (each for each in self.family(subcall.invocation) if each.explanation == self.guess.explanation)
+        result = next((each.result(subcall.invocation) for each in same), simulated)
+        return np.atleast_1d(result) if np.size(result) == simulated.size else simulated
 
     def _call(self) -> Call:
         assert self.mismatch.invocation

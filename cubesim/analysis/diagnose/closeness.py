@@ -149,13 +149,19 @@ class Closeness:
         sizes = self._samples[""].sizes
         return bool(sizes.size) and _bulk(sizes) > _GROSS / 2 and self._format.bits >= 16
 
+    @property
+    def is_ill_conditioned(self) -> bool:
+        """Whether cancellation costs most of the simulation's elements more than their own rounding does."""
+        sizes = self._samples[""].sizes
+        return bool(sizes.size) and _bulk(sizes) > 2.0 ** -(self._format.fraction_bits + 1)
+
     def _is_unlike(self, route_errors: np.ndarray) -> bool:
         """Whether most of the output has the simulation's error and not this far greater one, so took no such route."""
         if len(self._points) < _FEWEST_FOR_BULK or self._format.is_integer:
             return False
         route, device = (_bulk(abs(values_at(x, self._points))) for x in (route_errors, self.device_errors))
         simulated, last_place = _bulk(self._samples[""].sizes), 2.0**-self._format.fraction_bits
-        if simulated > last_place / 2:  # an ill-conditioned call, whose errors need not be alike anywhere
+        if self.is_ill_conditioned:  # its errors need not be alike anywhere
             return False
         is_noisier = route > 2 * simulated + max(last_place / 8, _FLOAT32_NOISE)
         return is_noisier and device < _ALIKE * simulated + last_place / 64
@@ -164,8 +170,8 @@ class Closeness:
     def _margin(self) -> float:
         if not self._allowance.relative:
             return 1
-        is_ill_conditioned = self._format.bits >= 16 and self._samples[""].largest > _CANCELLED
-        return _FLOAT32_MARGIN if self._level < _FLOAT32_NOISE else _CANCELLED_MARGIN if is_ill_conditioned else 1
+        has_cancelled = self._format.bits >= 16 and self._samples[""].largest > _CANCELLED
+        return _FLOAT32_MARGIN if self._level < _FLOAT32_NOISE else _CANCELLED_MARGIN if has_cancelled else 1
 
     @property
     def _most_erring(self) -> float:

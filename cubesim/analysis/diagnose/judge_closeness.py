@@ -83,7 +83,9 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
         failure = closeness.failure()
     if not failure:
         return as_close("the simulation")
-    doubt = _bug(closeness, failure, notes, device.shape) if invocation.call.products else None
+    # Errors that cancellation has magnified are alike along a row, as those of missing terms are.
+    can_tell_terms = invocation.call.products and not closeness.is_ill_conditioned
+    doubt = _bug(closeness, failure, notes, device.shape) if can_tell_terms else None
     kinds = [plan.kind]
     chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))
     choices = itertools.chain(other_routes(invocation), other_chips(invocation, chips))

@@ -7,7 +7,7 @@ import pytest
 
 from cubesim import cast
 from cubesim.report.display import Heading, Printable, Table, percent
-from cubesim.report.metrics import measure
+from cubesim.report.metrics import Measurement, measure
 from tests.oracles import compare as oracle_compare
 
 pytestmark = pytest.mark.bits
@@ -103,3 +103,12 @@ def test_long_text_is_folded_not_cut():
 
 def test_a_share_is_never_rounded_to_all_or_nothing():
     assert [percent(n, 10**6) for n in (0, 1, 10**6 - 1, 10**6)] == ["0%", "<0.1%", "99.9%", "100%"]
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (1e200, 1), (1e-200, 1e-190), (0, 1e-200)])
+def test_a_measurement_by_chunks_is_that_of_the_whole(sizes):
+    reference = np.random.default_rng(0).standard_normal((2, 50)) * np.array(sizes)[:, None]
+    actual, measurement = reference * np.linspace(0.9, 1.2, 50), Measurement()
+    for pair in zip(actual, reference, strict=True):
+        measurement.add(*pair)
+    assert measurement.metrics().to_dict() == pytest.approx(measure(actual, reference).to_dict(), rel=1e-12, abs=0)

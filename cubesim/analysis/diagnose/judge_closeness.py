@@ -39,6 +39,7 @@ _HOPELESS = {0: 1000, 2: 30, 4: 15, 8: 8, 16: 0}
 _HOPELESS_SHARE, _FEWEST_HOPELESS, _FEWEST_GROSS = 0.05, 64, 32
 _NEAR_SIMULATION = 0.02
 _STRAYING_SHARE = 0.2
+_CLEARLY_BEYOND = 1.4
 AS_CLOSE = "is as close to float64 as {}, in size and in bias, in every element, row, column and tile."
 
 
@@ -83,8 +84,8 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
         failure = closeness.failure()
     if not failure:
         return as_close("the simulation")
-    # Errors that cancellation has magnified are alike along a row, as those of missing terms are.
-    can_tell_terms = invocation.call.products and not closeness.is_ill_conditioned
+    # One term's rounding has the shape of a missing term, so only a size that rounding cannot reach tells them apart.
+    can_tell_terms = invocation.call.products and failure.ratio > _CLEARLY_BEYOND and not closeness.is_ill_conditioned
     doubt = _bug(closeness, failure, notes, device.shape) if can_tell_terms else None
     kinds = [plan.kind]
     chips = itertools.chain(rival_chips(plan.chip, kinds, plan.claims), host_adders(plan.chip, kinds, [FMA]))

@@ -205,3 +205,14 @@ def test_torch_s_attention_gradients_pass_where_its_quick_exp_shows(seed):
     gradients = torch.autograd.grad(output, (q, k, v), dy)
     diagnosis = diagnose(gradients, cubesim.attention_backward, *(x.detach() for x in (dy, q, k, v)), causal=causal)
     assert diagnosis.passed, diagnosis
+
+
+def test_one_term_s_rounding_is_not_taken_for_a_missing_term():
+    torch = pytest.importorskip("torch")
+    random = torch.manual_seed(3070)
+    q, k, v, dy = ((2 * torch.rand(1, 2, 70, 64, generator=random)).bfloat16().requires_grad_() for _ in range(4))
+    gradients = torch.autograd.grad(
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True), (q, k, v), dy
+    )
+    diagnosis = diagnose(gradients, cubesim.attention_backward, *(x.detach() for x in (dy, q, k, v)), causal=True)
+    assert diagnosis.passed, diagnosis

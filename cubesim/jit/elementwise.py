@@ -26,6 +26,7 @@ from cubesim.jit.values import I32, I64, Type, Value, constant, vector, where
 
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], int]  # an array's shape, strides and item size
 
+MOST_ARRAYS = ARGUMENTS - 2  # with the output; the walk and its pieces take two
 _BUFFER_BYTES = 1 << 15
 _CHUNK_ELEMENTS = 1 << 14
 _TRANSPOSED_WIDTH = 64
@@ -91,6 +92,8 @@ def prepare(
     formula: Callable[..., Value], settings: tuple[Hashable, ...], arrays: tuple[Layout, ...]
 ) -> Callable[..., object]:
     """`elementwise` as a function of `(out, *inputs)`, which must have exactly these layouts."""
+    if len(arrays) > MOST_ARRAYS:
+        raise TypeError(f"{formula.__name__} has {len(arrays)} arrays, but a pass takes at most {MOST_ARRAYS}")
     size = math.prod(arrays[0][0])
     if not size:
         return lambda *_: None

@@ -20,7 +20,7 @@ from cubesim.jit.memory import Pointer
 from cubesim.jit.threads import for_each, pool, scratch
 from cubesim.jit.values import I32, I64, Value, intrinsic
 
-ARGUMENTS = 12
+ARGUMENTS = 14
 _UNCLAIMED, _FINISHED, _COUNT, _KERNEL, _FIRST_ARGUMENT = range(5)  # the mailbox's words
 _IDLE_LOOKS = 1500  # a few tenths of a millisecond
 
@@ -34,6 +34,8 @@ def spread(kernel: Kernel, pieces: int, threads: int, *arguments: Any, brief: bo
 
     Ctrl-C has to wait for all of a `brief` call, and otherwise for one piece.
     """
+    if len(arguments) > ARGUMENTS:
+        raise TypeError(f"a kernel's pieces take at most {ARGUMENTS} arguments, got {len(arguments)}")
     if brief and (threads == 1 or pieces == 1):
         if pieces == 1:
             kernel.run(0, scratch(), *arguments)

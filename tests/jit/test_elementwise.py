@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cubesim import mmad
-from cubesim.jit.elementwise import copy, elementwise
+from cubesim.jit.elementwise import MOST_ARRAYS, copy, elementwise
 from cubesim.jit.values import U32
 
 pytestmark = pytest.mark.bits
@@ -62,3 +62,16 @@ def test_threads_left_waiting_by_a_pass_can_help_a_product_and_back(monkeypatch)
         elementwise(mix, (), [np.array(1, np.uint32), np.array(0, np.uint32), total], total)
         assert (mmad(ones, ones) == 256).all()
     assert (total == 90).all()
+
+
+def total(first, *others):
+    return sum(others, first)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_every_input_reaches_a_large_pass_and_too_many_are_refused(threads, monkeypatch):
+    monkeypatch.setattr("cubesim.jit.elementwise.thread_count", lambda: threads)
+    inputs, out = [np.full(1 << 18, 1 << bit, np.uint32) for bit in range(MOST_ARRAYS)], np.empty(1 << 18, np.uint32)
+    assert np.all(elementwise(total, (), inputs[:-1], out) == 2 ** (MOST_ARRAYS - 1) - 1)
+    with pytest.raises(TypeError, match="at most"):
+        elementwise(total, (), [x[:8] for x in inputs], out[:8])

@@ -1,46 +1,79 @@
 """A composition with some of its steps done another way."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from cubesim.errors import CubeSimError
 from cubesim.formats.catalog import FLOAT32, get_format
 from cubesim.formats.convert import convert
 from cubesim.formats.rounding import Conversion
-from cubesim.ops.compose.replay import ChangedReplay
+from cubesim.ops.compose.replay import ChangedReplay, Float64Replay
 from cubesim.ops.compose.tape import Entry, Line, Slot, Tape, leaves
 from cubesim.ops.invocation import Invocation
 from cubesim.ops.plan import Plan
 from cubesim.ops.traits import UNCHANGED, Arguments, Route
 
+Change: TypeAlias = Callable[[Invocation], Any]  # from a call to the result that it gives instead
+
+_MOST_NESTED = 3
+
 
 class Step(NamedTuple):
-    """The calls of one operator from one source line, which a loop may repeat."""
+    """The calls of one operator from one source line, which a loop may repeat; or one of a few such calls."""
 
-    line: Line
+    place: str
     first: Invocation
-    # The composition's result if each of these calls gives what the function makes of it.
-    rerun: Callable[[Callable[[Invocation], Any]], Any]
+    positions: tuple[int, ...]  # on the tape
 
 
 def steps(tape: Tape) -> Iterator[Step]:
     """In the order of their first calls. Only the arrays of the step in hand are held."""
-    seen: set[tuple[Line, Any]] = set()
-    new: list[Step] = []
+    calls: defaultdict[tuple[Line, Any], list[int]] = defaultdict(list)
+    for position, entry in enumerate(tape.entries):
+        calls[entry.line, entry.function].append(position)
+    made: list[Invocation] = []
 
     def note(entry: Entry, call: Invocation) -> Any:
-        if (entry.line, entry.function) not in seen:
-            seen.add((entry.line, entry.function))
-            new.append(Step(entry.line, call, partial(_rerun, tape, entry)))
+        made.append(call)
         return call.run()
 
     replay = ChangedReplay(tape, note)
-    for position in range(len(tape.entries)):
+    for position, entry in enumerate(tape.entries):
         replay.advance(position)
-        if new:
-            yield new.pop()
+        if made:
+            call, positions = made.pop(), calls[entry.line, entry.function]
+            if position == positions[0]:
+                yield Step(str(entry.line), call, tuple(positions))
+            if 1 < len(positions) <= _MOST_NESTED:
+                which = f"call {positions.index(position) + 1} of {call.operator.__name__}"
+                yield Step(f"{entry.line}, {which}", call, (position,))
+
+
+def rerun(tape: Tape, changes: Mapping[int, Change]) -> Any:
+    """The composition's result if the calls at these positions are changed."""
+    by_entry = {id(tape.entries[position]): change for position, change in changes.items()}
+    return ChangedReplay(tape, lambda entry, call: by_entry.get(id(entry), Invocation.run)(call)).run()
+
+
+def later_steps(tape: Tape, position: int) -> Callable[[np.ndarray], Any]:
+    """The composition's result in float64, as a function of the array that one call gives."""
+    before = Float64Replay(tape, checked=False)
+    for each in range(position + 1):
+        before.advance(each)
+
+    def result(values: np.ndarray) -> Any:
+        replay = Float64Replay(tape, checked=False)
+        replay.values = {**before.values, tape.entries[position].result: values}
+        for each in range(position + 1, len(tape.entries)):
+            replay.advance(each)
+        return replay.result()
+
+    return result
 
 
 def routes(tape: Tape, plan: Plan, arguments: Arguments) -> Iterator[Route]:
@@ -70,13 +103,6 @@ def _narrowed(products: set[Slot], entry: Entry, call: Invocation) -> Any:
     if not isinstance(entry.result, Slot) or entry.result not in products:
         return call.run()
     return convert(call.run(), Conversion(get_format(call.plan.kind)), to=FLOAT32)
-
-
-def _rerun(tape: Tape, first: Entry, change: Callable[[Invocation], Any]) -> Any:
-    def result(entry: Entry, call: Invocation) -> Any:
-        return change(call) if (entry.line, entry.function) == (first.line, first.function) else call.run()
-
-    return ChangedReplay(tape, result).run()
 
 
 def _take_route(tape: Tape, name: str) -> Any:

@@ -96,11 +96,36 @@ def conv_mistakes(
         ("wrong_padding", "The two sides' paddings were exchanged", sliding._replace(padding=shapes.high)),
         ("wrong_padding", "The axes' paddings were in reverse order", sliding._replace(padding=shapes.low[::-1])),
     ]
+    others += [
+        (
+            "wrong_attribute",
+            "The stride and the dilation were exchanged",
+            sliding._replace(stride=shapes.dilation, dilation=shapes.stride),
+        ),
+        *_along_each_axis(shapes, sliding),
+    ]
     tried = {sliding}
     for cause, explanation, other in others:
         if other not in tried:
             tried.add(other)
             yield Mistake(cause, explanation, run=partial(run, other))
+
+
+def _along_each_axis(shapes: Geometry, sliding: Sliding) -> Iterator[tuple[str, str, Sliding]]:
+    """One attribute is off by one, or is another axis's: along one axis, or along all."""
+    attributes = {"padding": shapes.low, "stride": shapes.stride, "dilation": shapes.dilation}
+    for name, own in attributes.items():
+        cause, least = ("wrong_padding", 0) if name == "padding" else ("wrong_attribute", 1)
+        alone = (
+            (*own[:axis], value, *own[axis + 1 :])
+            for axis, x in enumerate(own)
+            for value in (least, x - 1, x + 1, 2 * x, *own)
+        )
+        together = (tuple(x + step for x in own) for step in (-1, 1))
+        for other in (*alone, *together, *((x,) * len(own) for x in own)):
+            if min(other) >= least:
+                words = "padding before the image" if name == "padding" else name
+                yield cause, f"The {words} was {other}, not {own}", sliding._replace(**{name: other})
 
 
 def padding_mistakes(shapes: Geometry, x: np.ndarray) -> Iterator[Mistake]:
@@ -121,6 +146,10 @@ def _misread_filter(arguments: Arguments) -> Iterator[Mistake]:
         "was stored with its taps first, as HWIO": w.transpose(*taps, 1, 0).reshape(w.shape),
         "had its taps transposed": w.swapaxes(-1, max(2, w.ndim - 2)).reshape(w.shape),
         "had its taps reversed": np.flip(w, taps),
+        "was read with its taps first, as HWIO": w.reshape(*w.shape[2:], *w.shape[1::-1]).transpose(
+            -1, -2, *range(len(taps))
+        ),
+        **{f"had its taps reversed along axis {axis} alone": np.flip(w, axis) for axis in taps if len(taps) > 1},
     }
     for words, variant in misread.items():
         yield Mistake("transposed_operand", f"The filter {words}", {"w": variant})

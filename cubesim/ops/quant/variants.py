@@ -1,14 +1,15 @@
 """Other ways to a quantised product, right and wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import ceil_div
-from cubesim.formats.catalog import FLOAT16, FLOAT32
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, INT16
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.plan import Operator, Plan
 from cubesim.ops.quant.operands import Operands, holds_words
@@ -61,22 +62,36 @@ def scale_mistakes(operands: Operands, plan: Plan, arguments: Arguments) -> Iter
 
 
 def _misordered_steps(operands: Operands, plan: Plan) -> Iterator[Mistake]:
-    whole = tuple(slice(0, extent) for extent in operands.shape)
-    factors = [widen(operands.scale(name, whole)) for name in ("b_scale", "a_scale")]
     if operands.bias is not None and operands.has_integer_bias:
         late = cast(operands.bias, FLOAT32)
         yield Mistake("misplaced_bias", "The int32 bias was added after the scales instead of before", {"bias": late})
     elif operands.bias is not None:
-        early = cast(widen(operands.bias) * factors[0] * factors[1], FLOAT32)
-        yield Mistake("misplaced_bias", "The bias was added before the scales instead of after", {"bias": early})
+        for early in (("b_scale", "a_scale"), *[("a_scale",)] * (len(operands.scales) > 1)):
+            explanation = f"The bias was added before {'the scales' if early[1:] else early[0]} instead of after"
+            yield Mistake("misplaced_bias", explanation, run=partial(_reordered, operands, plan, np.asarray, early))
+    narrowings: dict[tuple[str, str], Callable[[np.ndarray], np.ndarray]] = {
+        ("intermediate_overflow", "were cast to float16"): partial(cast, dtype=FLOAT16),
+        ("intermediate_overflow", "wrapped round in int16"): partial(cast, dtype=INT16, saturate=False),
+        ("intermediate_overflow", "saturated in int16"): partial(cast, dtype=INT16),
+        ("output_precision", "were rounded to bfloat16"): partial(cast, dtype=BFLOAT16),
+    }
+    for (cause, words), narrow in narrowings.items():
+        run = partial(_reordered, operands, plan, narrow, ())
+        yield Mistake(cause, f"The sums {words} before they were scaled", run=run)
 
-    def narrow_sums() -> np.ndarray:
-        bias = operands.bias if operands.has_integer_bias else None
-        sums = widen(cast(reference(replace(operands, bias=bias, scales={})), FLOAT16))
-        with np.errstate(all="ignore"):
-            return cast(sums * factors[0] * factors[1] + widen(operands.addend(whole)), plan.format)
 
-    yield Mistake("intermediate_overflow", "The sums were cast to float16 before they were scaled", run=narrow_sums)
+def _reordered(
+    operands: Operands, plan: Plan, narrow: Callable[..., np.ndarray], on_bias: tuple[str, ...]
+) -> np.ndarray:
+    """The result if the sums are narrowed first, and these scales multiply a float bias too."""
+    whole, start = tuple(slice(0, extent) for extent in operands.shape), operands.bias
+    values = widen(narrow(reference(replace(operands, bias=start if operands.has_integer_bias else None, scales={}))))
+    bias = widen(operands.addend(whole))
+    with np.errstate(all="ignore"):
+        for name in ("b_scale", "a_scale"):
+            scale = widen(operands.scale(name, whole))
+            values, bias = values * scale, bias * scale if name in on_bias else bias
+        return cast(values + bias, plan.format)
 
 
 def _divided(offset: np.ndarray, scale: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Which of all the wrong elements a hypothesis explains, and whether that is more than chance."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from cubesim.analysis.diagnose.causes.trials import Trial
 from cubesim.formats.blocks import blocks
 from cubesim.report.display import counted
 
-_CHUNK_ELEMENTS = 1 << 16
+_CHUNK_ELEMENTS = 1 << 15
 _AFFORDABLE = 1 << 32  # wrong elements times their cost
 _COST = 1024  # of an element, beside that of its K products
 _FEWEST_BITS, _FEWEST_LOCAL_BITS = 4, 20  # of evidence to spare; more if the right elements lack the fault
@@ -90,15 +91,14 @@ def _chunks(trial: Trial, mismatch: Mismatch) -> Iterator[Patch]:
     if sum(math.prod(each.shape) for each in matrices) < mismatch.wrong.size:
         matrices.append(mismatch.plain)
     for matrix in matrices:
-        wrong = matrix.view(mismatch.wrong)
-        rows = np.flatnonzero(wrong.any(1))
-        if not len(rows):
-            continue
-        height = min(matrix.most_lines, max(256, _CHUNK_ELEMENTS // matrix.shape[1]))
-        for band in blocks(len(rows), height):
-            columns = np.flatnonzero(wrong[rows[band]].any(0))
-            for part in blocks(len(columns), min(matrix.most_lines, _CHUNK_ELEMENTS // len(rows[band]))):
-                yield Patch(mismatch, matrix, rows[band], columns[part], trial.patch.earlier)
+        for top, left in itertools.product(*(range(0, extent, _CHUNK_ELEMENTS) for extent in matrix.shape)):
+            wrong = matrix.view(mismatch.wrong)[top : top + _CHUNK_ELEMENTS, left : left + _CHUNK_ELEMENTS]
+            rows = np.flatnonzero(wrong.any(1))
+            height = min(matrix.most_lines, max(128, _CHUNK_ELEMENTS // wrong.shape[1]))
+            for band in blocks(len(rows), height):
+                columns = np.flatnonzero(wrong[rows[band]].any(0))
+                for part in blocks(len(columns), min(matrix.most_lines, _CHUNK_ELEMENTS // len(rows[band]))):
+                    yield Patch(mismatch, matrix, top + rows[band], left + columns[part], trial.patch.earlier)
 
 
 def _own(patch: Patch, result: Fit) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Peel faults off a wrong output, one at a time, until none is left or nothing explains the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +9,30 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.description import describe_residual
 from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
+from cubesim.analysis.diagnose.causes.guesses.composed import at_place
 from cubesim.analysis.diagnose.causes.hypothesis import is_faint, within_noise
-from cubesim.analysis.diagnose.causes.mismatch import AtPoints, Matrix, Mismatch, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.inner import inner_mismatches, with_products
+from cubesim.analysis.diagnose.causes.mismatch import AtPoints, Mismatch
 from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
 from cubesim.analysis.diagnose.region import bounding_box
 from cubesim.analysis.diagnose.subcalls import Subcalls
-from cubesim.ops.compose.variants import steps
 from cubesim.report.display import percent
 
 _MOST_ROUNDS = 10
 _MOST_ALIKE = 3  # faults of one cause that are listed one by one
 _STRAGGLERS = 0.08
-_MOST_PRODUCTS = 1 << 16
+_LEADING = 0.1  # of the wrong elements, for a fault to come before those that may follow from it
+# What a fault of addressing leaves behind: places that it skips, data that it brings in, and a row's statistics.
+_CONSEQUENCES = {
+    **dict.fromkeys(
+        (*OUT_OF_BOUNDS, Cause.FRACTAL_OUTPUT, Cause.WRONG_BATCH),
+        (Cause.UNWRITTEN_OUTPUT, Cause.UNCLEARED_ACCUMULATOR, Cause.MISPLACED_OUTPUT, Cause.WRONG_SCALE),
+    ),
+    Cause.STALE_BUFFER: (Cause.WRONG_SCALE,),
+    Cause.MISPLACED_SCALE: (Cause.UNWRITTEN_OUTPUT,),
+}
+# If a later step went wrong, these are what it looks like from inside.
+_OF_LATER_STEPS = (Cause.FUSED_ACTIVATION, Cause.OUTPUT_PRECISION, Cause.UNWRITTEN_OUTPUT, Cause.SATURATED_OUTPUT)
 
 
 class Alternative(NamedTuple):
@@ -79,7 +90,7 @@ def find_faults(
         return Fault(cause, bounding_box(mask), explanation, describe(mask), int(np.count_nonzero(mask)))
 
     with np.errstate(all="ignore"):
-        found, remark = _peel(_with_products(mismatch))
+        found, remark = _peel(with_products(mismatch))
     mismatch.held.clear()  # its keys refer back to the mismatch, so every array would wait for the garbage collector
     overrun = any(each.cause in OUT_OF_BOUNDS for each in found)
     if remark and overrun:
@@ -89,9 +100,16 @@ def find_faults(
         sentences = " ".join([f"{each.explanation}.", each.extent.support(total), *each.remarks])
         faults.append(replace(fault(each.cause, each.extent.packed, sentences), alternatives=each.alternatives))
     mismatch.mark(everything)
+    return _in_order(faults)
+
+
+def _in_order(faults: list[Fault]) -> list[Fault]:
+    """The largest first, unless it may merely follow from another: what a wrong address skips, or brings in."""
     # A cause that strikes in several places is as large as all of them.
     sizes = {each.cause: sum(other.count for other in faults if other.cause == each.cause) for each in faults}
-    return sorted(faults, key=lambda each: (overrun and not each.cause, -sizes[each.cause], -each.count))
+    leading = {cause for cause, size in sizes.items() if cause and size >= _LEADING * sum(sizes.values())}
+    followers = {each for cause in leading for each in (None, *_CONSEQUENCES.get(cause, ()))}
+    return sorted(faults, key=lambda each: (each.cause in followers, -sizes[each.cause], -each.count))
 
 
 def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
@@ -112,13 +130,32 @@ def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
             support = "Samples of the remaining wrong elements show the same fault, at other offsets or sizes."
             found.append(replace(last, explanation="It recurs elsewhere", extent=Extent.of_rest(mismatch, support)))
             return found, ""
-        new = next(filter(None, (_accept(mismatch, trial, search) for trial in search.trials())), None)
+        new = _next_faults(search)
         if not new:
             return found, _remark(search)
         found += new
         if not mismatch.wrong.any():
             return found, ""
     return found, _remark(Round(mismatch, budget, _MOST_ROUNDS))
+
+
+def _next_faults(search: Round) -> list[_Found]:
+    """What reproduces the elements comes before what is inferred from them, also in a composition's inner steps."""
+    if found := _first_accepted(search, search.reproduced()):
+        return found
+    inner = [(place, Round(each, search.budget, search.seed)) for place, each in inner_mismatches(search.mismatch)]
+    for stage in (Round.reproduced, Round.inferred):
+        for place, step in inner:
+            trials = (each for each in stage(step) if not each.hypothesis.flexible and each.coverage > 0.5)
+            if found := _first_accepted(
+                step, (each for each in trials if each.hypothesis.cause not in _OF_LATER_STEPS)
+            ):
+                return [replace(each, explanation=at_place(f"At {place}", each.explanation)) for each in found]
+    return _first_accepted(search, search.inferred())
+
+
+def _first_accepted(search: Round, trials: Iterable[Trial]) -> list[_Found]:
+    return next(filter(None, (_accept(search.mismatch, trial, search) for trial in trials)), [])
 
 
 def _remark(search: Round) -> str:
@@ -146,24 +183,3 @@ def _accept(mismatch: Mismatch, trial: Trial, search: Round) -> list[_Found]:
         remarks = ["These elements have two faults, and it takes both to reproduce them."]
         found = [_Found(earlier.cause, earlier.explanation, extent, (), remarks), replace(found[0], remarks=remarks)]
     return found
-
-
-def _with_products(mismatch: Mismatch) -> Mismatch:
-    """The call's matrix products, or those of a composition's last step, if they do give the expected output."""
-    if mismatch.invocation is None:
-        return mismatch
-    call = mismatch.invocation.call
-    if call.tape is not None:
-        for step in steps(call.tape):
-            call = step.first.call
-    if call.products is None or call.roles.outputs or call.plan.shape not in (mismatch.expected.shape, ()):
-        return mismatch
-    forms = enumerate(islice(call.products(), _MOST_PRODUCTS))
-    matrices = tuple(Matrix.of(form, number, mismatch.wrong) for number, form in forms)
-    if not (last := next((each for each in matrices[::-1] if all(each.shape)), None)):
-        return mismatch
-    patch = Patch.lattice(mismatch, last, 8)
-    gap, size = (rms(finite(x)) for x in (patch.unrounded - patch.total, patch.unrounded))
-    if gap > size / 16 + rms(patch.slack):
-        return mismatch
-    return replace(mismatch, products=matrices, inexactness=min(float(finite(3 * gap / size)), 1 / 64))

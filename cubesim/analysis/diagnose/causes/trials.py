@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -11,17 +12,23 @@ from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.guesses import order
 from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, explained_lines, fit
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, rms
-from cubesim.analysis.diagnose.causes.solvers import attributes
+from cubesim.analysis.diagnose.causes.solvers import addresses, attributes
 from cubesim.analysis.diagnose.causes.solvers.order import CHEAP, DEAR, LAST_RESORTS, STATISTICAL
 from cubesim.errors import CubeSimError
+from cubesim.formats.blocks import blocks
 
 _ONE_NUMBER = (Cause.CONSTANT_GAIN, Cause.UNCLEARED_ACCUMULATOR, Cause.WRONG_ZERO_POINT)
+_REPLACEMENTS = (Cause.WRONG_OFFSET, Cause.STALE_BUFFER)  # products that were left out are part of these
 _SAMPLES = 4
 _KEPT = 8
+_FEWEST_LINES = 4
 _ALL = 0.95
 _PARTIAL = 0.8  # of the error's size may remain, for a hypothesis to be worth a second fault
 _FEWEST_FOR_PARTIAL = 16
+_CHUNK_ELEMENTS = 1 << 16
 _NEARLY = 0.3
+_LOOSE = 0.5
+_LARGE = 1 << 19  # elements
 _FAINT = 0.01  # of the spread of the right values
 _CPU_SECONDS = 12
 
@@ -53,6 +60,12 @@ class Trial:
     misfit: float = 0
     whole: bool = False  # it fits the right elements too
     earlier: Hypothesis | None = None  # another fault of the same elements
+    left: float = 0  # the share of the error's size that remains
+
+    @property
+    def is_loose(self) -> bool:
+        """Where the errors are a few last places, numbers that are fitted to each line take off enough of any."""
+        return self.hypothesis.flexible and self.left > _LOOSE
 
     @property
     def is_narrow(self) -> bool:
@@ -69,10 +82,11 @@ class Round:
         self.samples = [Patch.around(mismatch, point, earlier.predict if earlier else None) for point in self.points]
         self.survey = [wide.thinned(32, 32) if wide.points.size > 1024 else wide for _, wide in self.samples]
         self.best: list[Trial] = []
+        self.correlated: list[Trial] = []  # those that statistics alone support
         self.nearest: tuple[Fit, Hypothesis, Patch] | None = None  # of those that do not hold
 
-    def trials(self) -> Iterator[Trial]:
-        """The best first. More are sought only if the caller asks for more."""
+    def reproduced(self) -> Iterator[Trial]:
+        """The hypotheses that give the device's values, the best first."""
         self._solve(CHEAP)
         self._guess(order.own_mistakes(self.mismatch))
         if not self._covered(by_first_choice=True) or self.best[0].hypothesis.cause is Cause.CONSTANT_GAIN:
@@ -80,18 +94,24 @@ class Round:
         if not self._covered():
             self._solve(DEAR)
         if not self._covered(by_first_choice=True):
-            faint = all(rms(each.error) < _FAINT * np.std(each.unrounded) for each in self.survey)
-            self._guess(
-                order.common_mistakes(
-                    self.mismatch, faint and all(np.isfinite(each.device).all() for each in self.survey)
-                )
+            faint = all(
+                rms(each.error) < _FAINT * np.std(each.unrounded) and np.isfinite(each.device).all()
+                for each in self.survey
             )
-        yield from [each for each in self.best if not each.is_narrow]
+            self._guess(order.common_mistakes(self.mismatch, faint))
+            for _, wide in () if faint else self.samples[:2]:
+                if not self._covered(by_first_choice=True):
+                    self._guess(addresses.misread_operands(wide))
+        yield from [each for each in self.best if not each.is_narrow and not each.is_loose]
+
+    def inferred(self) -> Iterator[Trial]:
+        """The rest, after `reproduced`. More are sought only if the caller asks for more."""
+        yield from self.correlated
         yield from self._two_faults()
         yield from self._last_resorts(LAST_RESORTS)
         yield from self._near_miss()
         yield from self._last_resorts(STATISTICAL)
-        yield from [each for each in self.best if each.is_narrow]
+        yield from [each for each in self.best if each.is_narrow or each.is_loose]
 
     def alternatives(self, chosen: Trial) -> list[Hypothesis]:
         alike = {
@@ -131,6 +151,12 @@ class Round:
         hypotheses = [each.hypothesis for each in self.best if each.coverage >= _ALL]
         return any(not by_first_choice or not (each.flexible or each.second_choice) for each in hypotheses)
 
+    def _settled(self) -> bool:
+        """On a large call, each guess is dear, so none is run to outdo a hypothesis that fits all over."""
+        if self.mismatch.wrong.size < _LARGE or not self._covered(by_first_choice=True):
+            return False
+        return self.best[0].whole and self.best[0].hypothesis.cause not in _ONE_NUMBER
+
     def _solve(self, solvers: tuple[Solver, ...]) -> None:
         """On the first sample that they can solve."""
         for index in range(len(self.samples)):
@@ -143,7 +169,10 @@ class Round:
 
     def _guess(self, hypotheses: Iterable[Hypothesis]) -> None:
         screens = list({tight.points.flat[0]: tight for tight, _ in self.samples[:2]}.values())
-        for hypothesis in self.budget.within(hypotheses):
+        for hypothesis in self.budget.within(takewhile(lambda _: not self._settled(), hypotheses)):
+            if hypothesis.predict is None:
+                self.correlated.append(Trial(hypothesis, screens[0]))
+                continue
             try:
                 any(self._try(hypothesis, patch) for patch in screens)
             except CubeSimError:
@@ -167,7 +196,9 @@ class Round:
             [1 if found and found.holds else share for (_, found), share in zip(results, shares, strict=True)]
         )
         misfit = float(np.mean(misfits)) * (3 if hypothesis.flexible else 1)
-        trial = Trial(hypothesis, patch, float(coverage), misfit, self._fits_the_right_elements(hypothesis))
+        trial = Trial(
+            hypothesis, patch, float(coverage), misfit, self._fits_the_right_elements(hypothesis), left=result.left
+        )
         self.best = _ranked([*self.best, trial])[:_KEPT]
         return True
 
@@ -185,22 +216,38 @@ class Round:
         second = Round(self.mismatch, self.budget, self.seed, first)
         second._solve(CHEAP + DEAR)
         for trial in second.best:
-            if trial.coverage >= 0.5 and trial.hypothesis.cause != first.cause:
+            replaces = first.cause is Cause.DROPPED_K_RANGE and trial.hypothesis.cause in _REPLACEMENTS
+            if trial.coverage >= 0.5 and trial.hypothesis.cause != first.cause and not replaces:
                 hypothesis = replace(trial.hypothesis, freedom=trial.hypothesis.freedom + first.freedom + 16)
                 yield replace(trial, hypothesis=hypothesis, earlier=first)
 
     def _last_resorts(self, solvers: tuple[Solver, ...]) -> Iterator[Trial]:
+        """A cause must show in most of the samples."""
         for solver in solvers:
             passed: list[Trial] = []
-            for index, (tight, wide) in enumerate(self.samples):
-                patches = (wide, tight) if tight.points.size < wide.points.size else (wide,)
+            for index, patches in enumerate(self._places):
                 passed += next(([Trial(each, patch)] for patch in patches for each in solver(patch)), [])
-                if len(passed) > len(self.samples) // 2:
-                    places = f" That holds in {len(passed)} of the {index + 1} places that were sampled."
-                    found = passed[0].hypothesis
-                    yield replace(passed[0], hypothesis=replace(found, support=found.support + places))
+                agreeing = [each for each in passed if each.hypothesis.cause == passed[-1].hypothesis.cause]
+                if len(agreeing) > len(self.samples) // 2:
+                    places = f" That holds in {len(agreeing)} of the {index + 1} places that were sampled."
+                    found = agreeing[0].hypothesis
+                    yield replace(agreeing[0], hypothesis=replace(found, support=found.support + places))
                 if index + 1 - len(passed) >= (len(self.samples) + 1) // 2:
                     break
+
+    @cached_property
+    def _places(self) -> list[list[Patch]]:
+        """For each sample, the patches to take statistics from. A narrow one can hide what a wide one shows."""
+        places = [[wide] if wide.wrong.mean() > 0.9 else [wide, tight] for tight, wide in self.samples]
+        plain = replace(self.mismatch, products=())
+        for patches, point in zip(places, self.points, strict=True):
+            if (
+                patches[0].matrix.form
+                and min(patches[0].matrix.shape) < _FEWEST_LINES
+                and len(self.mismatch.products) > 1
+            ):
+                patches.append(Patch.around(plain, point, None)[1])
+        return places
 
     def _near_miss(self) -> Iterator[Trial]:
         """A guess that fails only by what the kernel read beyond a buffer."""
@@ -222,14 +269,14 @@ class Round:
 
 def _some_wrong(mismatch: Mismatch, random: np.random.Generator) -> list[int]:
     """Flat indices of wrong elements, one from each equal share of them, in random order."""
-    rows = mismatch.plain.view(mismatch.wrong)
-    ends = np.cumsum(rows.sum(1))
+    flags = mismatch.wrong.reshape(-1)
+    chunks = blocks(flags.size, _CHUNK_ELEMENTS)
+    ends = np.cumsum([np.count_nonzero(flags[chunk]) for chunk in chunks])
     count = min(_SAMPLES, ends[-1])
     ranks = ((random.permutation(count) + random.random(count)) * ends[-1] / count).astype(np.int64)
-    chosen = np.searchsorted(ends, ranks, "right")
     return [
-        int(row * rows.shape[1] + np.flatnonzero(rows[row])[rank - ends[row]])
-        for row, rank in zip(chosen, ranks, strict=True)
+        chunks[number].start + int(np.flatnonzero(flags[chunks[number]])[rank - ends[number]])
+        for number, rank in zip(np.searchsorted(ends, ranks, "right"), ranks, strict=True)
     ]
 
 
@@ -248,7 +295,9 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
     def key(trial: Trial) -> tuple[float, ...]:
         each = trial.hypothesis
         if _as_good(trial, closest):
-            return 0, each.flexible, not trial.whole, each.second_choice, not each.stated, each.cause.rank
+            # Many a mistake gives zeros in some places, but then it changes the right elements too.
+            particular = each.stated or (each.cause is Cause.UNWRITTEN_OUTPUT and not trial.whole)
+            return 0, each.flexible, not trial.whole, each.second_choice, not particular, each.cause.rank
         return 1, -trial.coverage, trial.misfit
 
     return sorted(trials, key=key)

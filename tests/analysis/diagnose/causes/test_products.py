@@ -127,11 +127,11 @@ def test_the_same_two_faults_rebuilt_on_positive_data():
 
 def test_three_faults_are_listed_by_size_with_what_nothing_explains():
     device = replaced(replaced(SUMS, np.s_[:32], SUMS - block(192, 192)), TILE, 2 * SUMS)
-    device[80:, :16] = normal("fp32", 16, 16, std=14)
+    device[80:, :16] *= 1 + normal("fp32", 16, 16) / 4
     faults = diagnose(cast(device, "fp16"), matmul, A, B).faults
     assert [fault.cause for fault in faults] == ["dropped_k_range", "constant_gain", None]
     assert [fault.region for fault in faults] == [np.s_[0:32, 0:128], TILE, np.s_[80:96, 0:16]]
-    assert "unrelated" in faults[2].explanation
+    assert "grow with the values" in faults[2].explanation
 
 
 def test_two_faults_in_the_same_elements():

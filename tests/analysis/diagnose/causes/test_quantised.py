@@ -49,7 +49,7 @@ X, W4, GROUPS = normal("fp16", 24, 256), integers(256, 64, bits=4), cast(scales(
             GROUPS,
         ),
         ("misplaced_scale", "first value", W4, GROUPS[[0, 0, 0, 0]]),
-        ("misplaced_scale", "2 of its 4 K groups", W4, GROUPS[[0, 2, 1, 3]]),
+        ("misplaced_scale", "k = 64:192 of 256 took other scales", W4, GROUPS[[0, 2, 1, 3]]),
     ],
     ids=named,
 )

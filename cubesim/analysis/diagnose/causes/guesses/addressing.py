@@ -1,5 +1,6 @@
 """Guesses that a buffer was read at the wrong addresses."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.guesses.guess import Guess, misreading, operands
+from cubesim.analysis.diagnose.causes.guesses.guess import Guess, misreading, operands, with_all
+from cubesim.analysis.diagnose.causes.guesses.walks import Walk, from_memory, in_memory, walked
 from cubesim.analysis.diagnose.causes.hypothesis import runs
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.formats.arrays import bits_of
@@ -39,48 +41,39 @@ def batches(invocation: Invocation) -> Iterator[Guess]:
                 yield guess(f"Along its axis {axis}, {buffer.name} was read at {words}", taken, axis, indices)
 
 
-def _flat(x: np.ndarray, before: int, after: int) -> np.ndarray:
-    return np.pad(bits_of(x).reshape(-1), (before, max(after, 0)))
-
-
-def _read_with_stride(stride: int, x: np.ndarray) -> np.ndarray:
-    """Each matrix starts where it should, and zeros follow the last."""
-    (height, width), size = x.shape[-2:], x.itemsize
-    rows = min(height, x.size // stride + 1)  # the rest lie wholly beyond the buffer
-    flat, out = _flat(x, 0, rows * stride + width - height * width), np.zeros(x.shape, f"u{size}")
-    view = np.ndarray(
-        (x.size // (height * width), rows, width), flat.dtype, flat, 0, (height * width * size, stride * size, size)
-    )
-    out.reshape(-1, height, width)[:, :rows] = view
-    return out.view(x.dtype)
-
-
 def _stored_with_stride(stride: int, x: np.ndarray) -> np.ndarray:
-    rows = bits_of(x).reshape(-1, x.shape[-1])[: x.size // stride + 1]
-    return np.pad(rows, [(0, 0), (0, stride - x.shape[-1])]).reshape(-1)[: x.size].reshape(x.shape).view(x.dtype)
+    width = in_memory(x).shape[-1]
+    rows = bits_of(in_memory(x)).reshape(-1, width)[: x.size // stride + 1]
+    return from_memory(np.pad(rows, [(0, 0), (0, stride - width)]).reshape(-1)[: x.size], x)
 
 
 def strides(invocation: Invocation) -> Iterator[Guess]:
+    """The usual ones, for operands whose addresses cannot be solved for."""
+    buffers = [each for each in operands(invocation) if each.array.ndim > 1 and each.array.shape[-2] > 1]
     extents = {extent for buffer in operands(invocation) for extent in buffer.array.shape[-2:]}
-    for buffer in (each for each in operands(invocation) if each.array.ndim > 1 and each.array.shape[-2] > 1):
-        width, guess = buffer.array.shape[-1], misreading(invocation, buffer, Cause.WRONG_STRIDE)
-        padded = {round_up(width, size) for size in _ALIGNMENTS if size <= 8 * width} - {width}
-        others = {width + gap for gap in (-16, -8, -1, 1, 8, 16, 32) if width + gap > 0} | {
+    for buffer in buffers:
+        x, guess = in_memory(buffer.array), misreading(invocation, buffer, Cause.WRONG_STRIDE)
+        (height, width), rows = x.shape[-2:], f"The rows of {buffer.name}"
+        padded = sorted({round_up(width, size) for size in _ALIGNMENTS if size <= 8 * width} - {width})
+        others = {width + gap for gap in (-16, -8, -1, 1, 8, 16, 32) if width + gap > 0}
+        others |= {
             width // 2,
             2 * width,
             width // 16 * 16,
+            *extents,
+            *(size for size in TILE_SIZES[:5] if size < width),
         }
-        others |= extents | {size for size in TILE_SIZES[:5] if size < width}
-        rows = f"The rows of {buffer.name}"
-        for stride in (*sorted(padded), *sorted(others - padded - {0, width})):
-            yield guess(f"{rows} were read {stride} elements apart, not {width}", _read_with_stride, stride)
-        for stride in sorted(padded):
+        for stride in (*padded, *sorted(others - {*padded, 0, width})):
+            explanation = f"{rows} were read {stride} elements apart, not {width}"
+            for extent in dict.fromkeys((height, x.size // width if stride in padded else height)):
+                yield guess(explanation, walked, Walk(width, extent, stride), "zeros")
+        alike = tuple(each for each in buffers if in_memory(each.array).shape[-1] == width)
+        for stride in padded:
             yield guess(f"{rows} were padded to {stride} elements, but read {width} apart", _stored_with_stride, stride)
-
-
-def _shifted(shift: int, x: np.ndarray) -> np.ndarray:
-    """Read `shift` elements too far on, with zeros beyond the buffer."""
-    return _flat(x, max(-shift, 0), shift)[max(shift, 0) :][: x.size].reshape(x.shape).view(x.dtype)
+            if len(alike) > 1 and buffer is alike[0]:
+                names, walk = " and ".join(each.name for each in alike), Walk(width, sys.maxsize, stride)
+                explanation = f"The rows of {names} were read {stride} elements apart, not {width}"
+                yield Guess(Cause.WRONG_STRIDE, explanation, partial(with_all, alike, walked, walk, "zeros"))
 
 
 def offsets(invocation: Invocation) -> Iterator[Guess]:
@@ -88,7 +81,8 @@ def offsets(invocation: Invocation) -> Iterator[Guess]:
         x, name, guess = buffer.array, buffer.name, misreading(invocation, buffer, Cause.WRONG_OFFSET)
         for size in (size for size in dict.fromkeys((1, x.shape[-1], 2, 4, 8, 16, 32)) if size < x.size):
             for shift, words in ((size, "far on"), (-size, "early")):
-                yield guess(f"Operand {name} was read {counted(size, 'element')} too {words}", _shifted, shift)
+                explanation = f"Operand {name} was read {counted(size, 'element')} too {words}"
+                yield guess(explanation, walked, Walk(shift=shift), "zeros")
         for axis in range(-min(x.ndim, 2), 0):
             for size in (size for size in (1, *TILE_SIZES) if size < x.shape[axis]):
                 explanation = f"Every tile read the first {counted(size, ('row', 'column')[axis])} of {name}"
@@ -105,7 +99,7 @@ def stale_tiles(invocation: Invocation) -> Iterator[Guess]:
         for size in sorted(size for size in sizes if size < x.size):
             for shift, words in ((-size, "still held the tile before"), (size, "already held the next tile")):
                 explanation = f"The buffer of {buffer.name} {words}, {size} elements away"
-                yield replace(guess(explanation, _shifted, shift), freedom=4)
+                yield replace(guess(explanation, walked, Walk(shift=shift), "zeros"), freedom=4)
 
 
 def missing_halos(invocation: Invocation) -> Iterator[Guess]:
@@ -119,10 +113,10 @@ def missing_halos(invocation: Invocation) -> Iterator[Guess]:
         ]
         for rows in (*periodic, *(slice(row, row + 1) for row in range(min(height, _MOST_ROWS)))):
             explanation = f"Rows {runs(np.arange(height)[rows])} of {buffer.name} were taken for padding"
-            yield replace(buffer.guess(Cause.WRONG_PADDING, explanation, _zeroed, np.s_[..., rows, :]), freedom=8)
+            yield replace(buffer.guess(Cause.WRONG_PADDING, explanation, zeroed, np.s_[..., rows, :]), freedom=8)
 
 
-def _zeroed(index: tuple[Any, ...], x: np.ndarray) -> np.ndarray:
+def zeroed(index: tuple[Any, ...], x: np.ndarray) -> np.ndarray:
     copy = x.copy()
     bits_of(copy)[index] = 0
     return copy
@@ -131,6 +125,8 @@ def _zeroed(index: tuple[Any, ...], x: np.ndarray) -> np.ndarray:
 def short_sums(invocation: Invocation) -> Iterator[Guess]:
     """Where the single products are not to be had: the last K block, all but that, the first and the second."""
     factors = invocation.call.roles.factors
+    if invocation.plan.depth <= 1:
+        return
     for buffer in (each for each in operands(invocation) if each.name in factors[:1] or not factors):
         k = buffer.array.shape[-1]
         ranges = {((k - 1) // size * size, k) for size in (1, 8, *TILE_SIZES)}
@@ -139,7 +135,7 @@ def short_sums(invocation: Invocation) -> Iterator[Guess]:
             ranges |= {(block * size, (block + 1) * size) for size in TILE_SIZES for block in (0, 1)}
         for start, stop in sorted((start, stop) for start, stop in ranges if 0 < stop - start < k and stop <= k):
             words = f"The terms of k = {start}:{stop} of {k}" if factors else f"Columns {start}:{stop} of {buffer.name}"
-            absent = partial(buffer.with_elements, _zeroed, np.s_[..., start:stop])
+            absent = partial(buffer.with_elements, zeroed, np.s_[..., start:stop])
             yield Guess(Cause.DROPPED_K_RANGE, f"{words} are missing", absent, freedom=4)
             if factors:
                 yield Guess(

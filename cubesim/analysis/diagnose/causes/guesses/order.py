@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
@@ -16,8 +15,9 @@ from cubesim.analysis.diagnose.causes.guesses import (
     operand_values,
     scales,
     sparse,
+    step_mistakes,
 )
-from cubesim.analysis.diagnose.causes.guesses.guess import Guess, Guesses, buffers_of
+from cubesim.analysis.diagnose.causes.guesses.guess import Guess, Guesses, buffers_of, hypotheses_of
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch
 from cubesim.formats.catalog import FLOAT32
@@ -48,42 +48,47 @@ _OF_PLACES: tuple[Guesses, ...] = (
     addressing.offsets,
     addressing.stale_tiles,
 )
+_OF_STEPS: tuple[Guesses, ...] = (
+    addressing.short_sums,
+    step_mistakes.k_blocks,
+    step_mistakes.buffers,
+    step_mistakes.functions,
+)
+_ACROSS_STEPS: tuple[Guesses, ...] = (
+    composed.late_steps,
+    operand_values.exchanges,
+    partial(composed.in_all_steps, family=step_mistakes.k_tails),
+    partial(composed.in_all_steps, family=scales.whole_vectors),
+)
 
 
 def own_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
     """They say more than a solver that fits as well, so they are always tried."""
-    of_steps = (_stated, composed.step_results, scales.whole_vectors)
-    guesses = _guesses(mismatch.invocation, (_stated, scales.whole_vectors, _settings), of_steps)
-    return (
-        each.hypothesis(mismatch)
-        for each in chain(guesses, composed.loop_mistakes(mismatch.invocation), layouts.output_layouts(mismatch))
+    of_steps = (_stated, step_mistakes.results, scales.whole_vectors)
+    yield from _hypotheses(
+        mismatch, (_stated, scales.whole_vectors, _settings), (*_in_each(of_steps), composed.loop_mistakes)
     )
+    yield from (each.hypothesis(mismatch) for each in layouts.output_layouts(mismatch))
 
 
 def common_mistakes(mismatch: Mismatch, faint: bool) -> Iterator[Hypothesis]:
     common = _OF_VALUES if faint else _OF_VALUES + _OF_PLACES
     of_call = common if mismatch.products else (*common, addressing.short_sums)
     if mismatch.products and all(each.shape[0] <= _FEW_ROWS for each in mismatch.products) and not faint:
-        of_call = (*of_call, composed.step_blocks)  # too few elements to solve for K blocks
-    guesses = _guesses(
-        mismatch.invocation,
-        of_call,
-        (addressing.short_sums, composed.step_blocks, composed.step_buffers, _settings, *common),
-    )
-    return (each.hypothesis(mismatch) for each in guesses)
+        of_call = (*of_call, step_mistakes.k_blocks)  # too few elements to solve for K blocks
+    return _hypotheses(mismatch, of_call, (*_ACROSS_STEPS, *_in_each((*_OF_STEPS, _settings, *common))))
 
 
-def _guesses(
-    invocation: Invocation | None, of_call: tuple[Guesses, ...], of_steps: tuple[Guesses, ...]
-) -> Iterator[Guess]:
-    if invocation is None:
-        return
-    if invocation.call.tape is None:
-        for family in of_call:
-            yield from family(invocation)
-    else:
-        for family in of_steps:
-            yield from composed.in_each_step(invocation, family)
+def _in_each(families: tuple[Guesses, ...]) -> Iterator[Guesses]:
+    return (partial(composed.in_each_step, family=each) for each in families)
+
+
+def _hypotheses(
+    mismatch: Mismatch, of_call: tuple[Guesses, ...], of_composition: tuple[Guesses, ...]
+) -> Iterator[Hypothesis]:
+    if mismatch.invocation:
+        for family in of_call if mismatch.invocation.call.tape is None else of_composition:
+            yield from hypotheses_of(mismatch, family)
 
 
 def _stated(invocation: Invocation) -> Iterator[Guess]:

@@ -9,16 +9,17 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.addressing import taken
+from cubesim.analysis.diagnose.causes.guesses.chunked import computed
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, with_all
 from cubesim.analysis.diagnose.causes.guesses.operand_values import NARROWINGS, narrowed
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.blocks import ceil_div
 from cubesim.formats.catalog import FLOAT32, Rounding, with_fraction_bits
-from cubesim.formats.convert import cast, widen
 from cubesim.formats.mx import MXArray
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
+from cubesim.ops.traits import Arguments
 
 _SCALE_ROUNDINGS = NARROWINGS | {
     "truncated to 19 bits, as Fixpipe's are": Conversion(with_fraction_bits(FLOAT32, 10), Rounding.TRUNCATE),
@@ -35,10 +36,6 @@ def _in_role(invocation: Invocation, names: tuple[str, ...]) -> Iterator[Buffer]
         x = np.asarray(x, np.float32) if isinstance(x, int | float | list) else x
         if isinstance(x, np.ndarray | np.generic) and x.size:
             yield Buffer(name, np.asarray(x))
-
-
-def _computed(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
-    return cast(function(widen(x)), x.dtype)
 
 
 def whole_vectors(invocation: Invocation) -> Iterator[Guess]:
@@ -65,9 +62,9 @@ def whole_vectors(invocation: Invocation) -> Iterator[Guess]:
     for scale in (each for each in _in_role(invocation, roles.scales) if each.is_float and (each.array != 1).any()):
         label = f"The scale {scale.name}"
         yield scale.guess(Cause.MISSING_SCALE, f"{label} was not applied", np.ones_like)
-        yield scale.guess(Cause.WRONG_SCALE, f"{label} was applied twice", _computed, np.square)
+        yield scale.guess(Cause.WRONG_SCALE, f"{label} was applied twice", computed, np.square)
         yield scale.guess(
-            Cause.WRONG_SCALE, f"{label} divided where it should multiply, or the reverse", _computed, np.reciprocal
+            Cause.WRONG_SCALE, f"{label} divided where it should multiply, or the reverse", computed, np.reciprocal
         )
         for words, step in _SCALE_ROUNDINGS.items():
             yield scale.guess(Cause.ROUNDED_SCALE, f"{label} was {words}", narrowed, step)
@@ -78,12 +75,12 @@ def whole_vectors(invocation: Invocation) -> Iterator[Guess]:
 
 
 def _late(invocation: Invocation, bias: Buffer, absent: Guess) -> np.ndarray:
-    sums, values = absent.result(invocation), widen(bias.array, FLOAT32)
+    sums, values = absent.result(invocation), bias.array
     values = values.reshape(-1, *[1] * invocation.call.roles.image_rank) if values.ndim == 1 else values
     fits = values.ndim <= sums.ndim and all(
         own in (1, extent) for own, extent in zip(values.shape[::-1], sums.shape[::-1], strict=False)
     )
-    return cast(widen(sums, FLOAT32) + values, sums.dtype) if fits else sums
+    return computed(np.add, sums, values) if fits else sums
 
 
 def misplaced_vectors(invocation: Invocation) -> Iterator[Guess]:
@@ -110,29 +107,31 @@ def misplaced_vectors(invocation: Invocation) -> Iterator[Guess]:
 
 
 def misplaced_together(invocation: Invocation) -> Iterator[Guess]:
-    """Scales of one shape, such as a cosine and a sine, share their addressing."""
+    """Scales share their addressing along axes of one length: a cosine and a sine, or all those of K's groups."""
     vectors = tuple(_in_role(invocation, invocation.call.roles.scales))
-    for shape in dict.fromkeys(each.array.shape for each in vectors):
-        alike = tuple(each for each in vectors if each.array.shape == shape)
-        for axis in (axis for axis in range(len(shape)) if shape[axis] > 1 < len(alike)):
-            for words, indices in _misreadings(shape[axis], " and ".join(each.name for each in alike)):
-                yield Guess(
-                    Cause.MISPLACED_SCALE, f"{words} along axis {axis}", partial(with_all, alike, taken, axis, indices)
-                )
+
+    def changes(alike: list[tuple[Buffer, int]], indices: np.ndarray) -> Arguments:
+        return {name: x for each, axis in alike for name, x in each.with_elements(taken, axis, indices).items()}
+
+    for length in dict.fromkeys(extent for each in vectors for extent in each.array.shape if extent > 1):
+        alike = [(each, each.array.shape.index(length)) for each in vectors if length in each.array.shape]
+        for words, indices in _misreadings(length, " and ".join(each.name for each, _ in alike)) if alike[1:] else ():
+            explanation = f"{words} along their axis of {length}"
+            yield Guess(Cause.MISPLACED_SCALE, explanation, partial(changes, alike, indices))
 
 
 def _by_row(invocation: Invocation, bias: Buffer) -> np.ndarray:
     call = invocation.changed(**bias.with_elements(np.zeros_like)).call
     sums = (call.accumulators or call.run)()
-    sums = sums if sums.dtype == np.int32 else widen(sums, FLOAT32)
-    return sums + cast(taken(0, np.arange(sums.shape[-2]), bias.array), sums.dtype)[:, None]
+    return computed(np.add, sums, taken(0, np.arange(sums.shape[-2]), bias.array)[:, None])
 
 
 def _misreadings(length: int, name: str) -> Iterator[tuple[str, np.ndarray]]:
     own = np.arange(length)
     yield f"The first value of {name} was used throughout", 0 * own
     yield f"The last value of {name} was used throughout", 0 * own + length - 1
-    for size in (size for size in (2, 8, *TILE_SIZES) if size < length):
+    yield f"The value of {name} before the last was used for the last too", np.minimum(own, length - 2)
+    for size in (size for size in (2, 4, 8, *TILE_SIZES) if size < length):
         yield f"Every tile of {size} took its values from {name}[0:{size}]", own % size
         yield f"Every tile of {size} took the first of its values of {name}", own // size * size
         yield (
@@ -191,6 +190,8 @@ def _scale_variants(x: MXArray) -> Iterator[tuple[tuple[str, object], Callable[[
         )
     yield ("swapped within each pair", ""), moved(np.flip, -1)
     yield ("taken from the first of each pair", ""), partial(picked, blocks // 2 * 2)
+    for count in (count for count in (len(blocks) - 1, len(blocks) // 2 * 2) if 0 < count < len(blocks)):
+        yield (f"those of block {count - 1} for the rest of K", ""), partial(picked, np.minimum(blocks, count - 1))
     yield ("read at half speed along K", ""), partial(picked, blocks // 2)
     for count in (count for count in (1, 2, 4, 8, 16) if count < len(blocks)):
         yield (f"read again and again from the first {count * x.block_size} of K", ""), partial(picked, blocks % count)

@@ -7,6 +7,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Guess
+from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.hardware.sparsity import GROUP, SparseWeights, sparse_compress, unpack_index
 from cubesim.ops.invocation import Invocation
 
@@ -54,6 +55,11 @@ def other_indices(invocation: Invocation) -> Iterator[Guess]:
         for sign, words in ((1, "late"), (-1, "early")):
             variants[f"were read one {unit} too {words}"] = partial(np.roll, fields, -sign * shift)
             variants[f"of each row were rotated one {unit} too {words}"] = partial(np.roll, index, -sign * shift, 1)
+
+    for size in (size for size in TILE_SIZES if size < len(index)):
+        variants[f"of the first {size} rows were used in every tile"] = partial(
+            index.take, np.arange(len(index)) % size, 0
+        )
 
     def run(variant: str) -> np.ndarray:
         """Not all places can be written as indices, so each value of a group gets a call of its own."""

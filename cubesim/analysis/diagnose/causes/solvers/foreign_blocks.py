@@ -17,6 +17,7 @@ from cubesim.report.display import counted
 
 _NEIGHBOURS = 64
 _MOST_LOOKED_AT = 1 << 22  # elements of the operands, for one look-up
+_CHUNK_ELEMENTS = 1 << 17
 _WITNESSES, _FEWEST_WITNESSES = 16, 8
 _CLOSE = 0.01
 MATRIX_CAUSES = {"expert": Cause.WRONG_EXPERT, "head": Cause.WRONG_HEAD}
@@ -45,13 +46,15 @@ def other_matrices(patch: Patch) -> Iterator[Hypothesis]:
             if values is not None and rms(few.device - values) < rms(few.error) / 8:
                 name = patch.mismatch.operand_name(side)
                 explanation = f"Operand {name} was taken from {other.label.text}"
-                cause = _matrix_cause(other, side)
+                cause = matrix_cause(patch.matrix, other)
                 yield Hypothesis(cause, explanation, partial(predict, other, side, with_addend), freedom=FITTED)
 
 
-def _matrix_cause(source: Matrix, side: int) -> Cause:
-    by_group = side and source.label.kind == "image"  # the images of a convolution share their filters
-    return Cause.WRONG_EXPERT if by_group else MATRIX_CAUSES.get(source.label.kind, Cause.WRONG_BATCH)
+def matrix_cause(own: Matrix, source: Matrix) -> Cause:
+    """For data that belongs to another matrix. The groups of one image count as experts."""
+    if own.label.kind == "image" and own.label.text.partition("group")[2] != source.label.text.partition("group")[2]:
+        return Cause.WRONG_EXPERT
+    return MATRIX_CAUSES.get(source.label.kind, Cause.WRONG_BATCH)
 
 
 def _missing_ranges(patch: Patch) -> list[tuple[slice, float]]:
@@ -107,7 +110,7 @@ def _look_up(
         assert isinstance(matrix.form, Product)
         nearest = np.argsort(abs(np.arange(matrix.shape[side]) - own))[: max(affordable // k, 0)]
         affordable -= len(nearest) * k
-        for chunk in blocks(len(nearest), max(1, matrix.most_lines * k // (len(starts) * length))):
+        for chunk in blocks(len(nearest), max(1, _CHUNK_ELEMENTS // max(len(starts) * length, k))):
             lines = finite((matrix.form.left, matrix.form.right)[side](nearest[chunk]))
             found = dots(sliding_window_view(lines, length, 1)[:, starts].reshape(-1, length), partner)
             misfits = 1 - _explained_shares(found, wanted)
@@ -144,7 +147,7 @@ def _foreign(found: Patch, side: int, ks: slice, source: Matrix, shift: int, sta
     where = f"{counted(abs(shift), line)} {'further on' if shift > 0 else 'back'}" if shift else f"the same {line}s"
     where += "" if source is found.matrix else f" in {source.label.text}"
     if ks.stop - ks.start == k:
-        cause = Cause.WRONG_OFFSET if shift or not side else _matrix_cause(source, side)
+        cause = Cause.WRONG_OFFSET if shift or not side else matrix_cause(found.matrix, source)
         return Hypothesis(cause, f"Operand {name} was read from {where}", predict, freedom=FITTED)
     explanation = f"In place of its block k = {ks.start}:{ks.stop}, {name} gave k = {taken.start}:{taken.stop}"
     return Hypothesis(

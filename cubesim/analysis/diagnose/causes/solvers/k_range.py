@@ -1,7 +1,9 @@
 """Solve for the one range of K whose products were left out, or taken twice."""
 
+import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis, runs
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, rms
+from cubesim.analysis.diagnose.causes.solvers.borders import seam
 from cubesim.ops.products import Product, dots
 
 _POINTS = 48
@@ -26,16 +29,31 @@ def one_range(patch: Patch) -> Iterator[Hypothesis]:
     terms, (rows, columns) = sampled_terms(patch, _POINTS)
     errors = patch.error[rows, columns]
     weights = 1 / (patch.slack[rows, columns] + abs(errors) / 16 + np.median(abs(errors)) / 16)
-    for order in k_orders(product):
-        sums = running_sums(terms[:, order]) * weights[:, None]
+    # The sums start from the addend, which is lost with the first products.
+    for order, with_addend in itertools.product(k_orders(product), (False, True) if patch.addend.any() else (False,)):
+        sums = running_sums(terms[:, order])
+        sums[:, 1:] += with_addend * patch.addend[rows, columns, None]
         for sign in (-1, 1):
-            start, stop, misfit = best_range(sums, sign * errors * weights)
+            start, stop, misfit = best_range(sums * weights[:, None], sign * errors * weights)
+            if misfit >= 0.7 * np.square(errors * weights).sum() or (with_addend and start):
+                continue
             # All of K is a gain or an empty output, unless a bias is left to tell them apart.
-            if misfit < 0.7 * np.square(errors * weights).sum() and (stop - start < len(order) or patch.addend.any()):
+            if stop - start < len(order) or (patch.addend.any() and not with_addend):
                 ks, neighbours = order[start:stop], np.roll(order, 1)[start:stop]
                 unique = len(ks) == len(order) or not np.array_equal(terms[:, ks].sum(1), terms[:, neighbours].sum(1))
                 doubt = "" if unique else " (or as many others: this data is too uniform to tell which)"
-                yield from range_hypotheses(product, np.sort(ks), sign, edge_freedom(start, stop, product.k), doubt)
+                for each in range_hypotheses(patch, np.sort(ks), sign, edge_freedom(start, stop, product.k), doubt):
+                    yield _with_addend(each, sign) if with_addend else each
+
+
+def _with_addend(hypothesis: Hypothesis, sign: int) -> Hypothesis:
+    def predict(patch: Patch) -> np.ndarray | None:
+        assert hypothesis.predict
+        values = hypothesis.predict(patch)
+        return None if values is None else values + sign * patch.addend
+
+    explanation = f"{hypothesis.explanation}, with the addend that they start from"
+    return replace(hypothesis, explanation=explanation, predict=predict, second_choice=True)
 
 
 def whole_taps(patch: Patch) -> Iterator[Hypothesis]:
@@ -48,7 +66,7 @@ def whole_taps(patch: Patch) -> Iterator[Hypothesis]:
         parts = terms.reshape(len(terms), -1, taps).sum(1)
         counts = np.rint(np.linalg.lstsq(parts, patch.error[at])[0])
         for sign in (sign for sign in (-1, 1) if set(counts) == {0, sign}):
-            yield from range_hypotheses(product, np.flatnonzero(np.resize(counts, product.k)), sign, taps)
+            yield from range_hypotheses(patch, np.flatnonzero(np.resize(counts, product.k)), sign, taps)
 
 
 def overread(patch: Patch) -> Iterator[Hypothesis]:
@@ -71,13 +89,21 @@ def overread(patch: Patch) -> Iterator[Hypothesis]:
             yield Hypothesis(cause, explanation, partial(predict, padding), freedom=4)
 
 
-def range_hypotheses(
-    product: Product, ks: np.ndarray, sign: int, freedom: float, doubt: str = ""
-) -> Iterator[Hypothesis]:
+def range_hypotheses(patch: Patch, ks: np.ndarray, sign: int, freedom: float, doubt: str = "") -> Iterator[Hypothesis]:
     """The products `ks` are missing, or with `sign` 1 were added twice."""
+    product = patch.product
+    assert product
     words, predict = describe_ks(product, ks), partial(_with_products, ks, sign)
     if sign < 0:
         yield Hypothesis(Cause.DROPPED_K_RANGE, f"The products of {words} are missing{doubt}", predict, freedom=freedom)
+        if len(ks) == product.k:
+            explanation = "The elements hold the addend alone, as if their products were never computed or stored"
+            yield Hypothesis(Cause.UNWRITTEN_OUTPUT, explanation, predict, freedom=freedom)
+        elif words.startswith("kernel taps") and (place := seam(patch.mismatch)):
+            explanation = (
+                f"At {place}, the input that {words} meet was taken for padding, as when a tile lacks its halo"
+            )
+            yield Hypothesis(Cause.WRONG_PADDING, explanation, predict, freedom=freedom)
         return
     yield Hypothesis(
         Cause.DOUBLED_K_RANGE, f"The products of {words} were added twice{doubt}", predict, freedom=freedom

@@ -1,15 +1,17 @@
 """Look the device's values up in the right output: blocks that were moved, repeated, or added to another."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.guesses.walks import Walk
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Mismatch, Patch, finite, rms
-from cubesim.analysis.diagnose.causes.solvers.foreign_blocks import MATRIX_CAUSES
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Mismatch, Patch, finite, rms, spread
+from cubesim.analysis.diagnose.causes.solvers.foreign_blocks import matrix_cause
 from cubesim.analysis.diagnose.causes.solvers.lines import coefficients
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.blocks import blocks
@@ -19,7 +21,7 @@ from cubesim.formats.convert import widen
 _VOTERS, _FEWEST_VOTERS = 12, 4
 _MOST_MATCHES = 1 << 17
 _CHUNK_ELEMENTS = 1 << 17
-_RUN = 8
+_RUN, _PLACES = 8, 6
 
 
 def moved_blocks(patch: Patch) -> Iterator[Hypothesis]:
@@ -46,25 +48,47 @@ def moved_blocks(patch: Patch) -> Iterator[Hypothesis]:
 
 
 def scattered_runs(patch: Patch) -> Iterator[Hypothesis]:
-    """Short runs of the device's memory are right, but each belongs somewhere else."""
-    mismatch = patch.mismatch
-    offsets: list[int] = []
-    for start in patch.points[patch.wrong][:: max(1, np.count_nonzero(patch.wrong) // 3)][:3] // _RUN * _RUN:
-        run = Patch(
-            mismatch, mismatch.plain, np.zeros(1, np.int64), np.arange(start, min(start + _RUN, mismatch.device.size))
+    """Short runs of the device's memory are right, but each belongs somewhere else. Their neighbours tell why."""
+    mismatch, shape = patch.mismatch, patch.mismatch.expected.shape
+    points, width = patch.points[patch.wrong & (patch.device != 0)], shape[-1]
+    starts = [int(each - each % width % _RUN) for each in points[spread(len(points), _PLACES)]]
+    steps = dict.fromkeys([1, *(math.prod(shape[axis:]) for axis in range(1, len(shape))), -1])
+    for step in steps:
+        moved = {start: offset for start in starts[: _PLACES // 2] if (offset := _run_offset(mismatch, start, step))}
+        if not moved:
+            continue
+        moved |= {start: offset for start in starts[_PLACES // 2 :] if (offset := _run_offset(mismatch, start, step))}
+        if len(moved) < 2:
+            continue
+        support = "The sampled runs were found in the right output."
+        if step != 1:
+            explanation = f"Results that belong {step:+} elements apart lie side by side"
+            yield Hypothesis(Cause.TRANSPOSED_OUTPUT, explanation, support=support)
+            return
+        beside, below = (
+            [found - offset for start, offset in moved.items() if (found := _run_offset(mismatch, start + distance))]
+            for distance in (FRACTAL, width)
         )
-        if len(np.unique(run.device)) > _RUN // 2 and np.median(abs(run.error) / run.slack) >= 8:
-            offsets += filter(
-                None, [_offset(mismatch.expected, run.points[0], run.device[0], 3 * run.slack[0], share=1)]
-            )
-    if len(offsets) >= 2:
-        explanation = (
-            f"Runs of right results lie in the wrong places: one belongs {offsets[0]:+} elements on, "
-            f"another {offsets[1]:+}"
-        )
-        yield Hypothesis(
-            Cause.MISPLACED_OUTPUT, explanation, support="The sampled runs were found in the right output."
-        )
+        drift = np.sign(np.diff([moved[start] for start in sorted(moved)]))
+        if beside and np.median(beside) == width - FRACTAL != 0:
+            cause, words = Cause.FRACTAL_OUTPUT, "each 16 belong a row below the 16 before, as in a fractal"
+        elif np.count_nonzero(below) > len(below) / 2 or (len(drift) > 2 and abs(drift.sum()) == len(drift)):
+            cause, words = Cause.WRONG_STRIDE, "their distance from their own changes with each row"
+        else:
+            cause, words = Cause.MISPLACED_OUTPUT, "one belongs {:+} elements on, another {:+}".format(*moved.values())
+        yield Hypothesis(cause, f"Runs of right results lie in the wrong places: {words}", support=support)
+        return
+
+
+def _run_offset(mismatch: Mismatch, start: int, step: int = 1) -> int:
+    """How far from `start` the right output has the device's run of values, `step` apart; or 0."""
+    columns = np.arange(start, min(start + _RUN, mismatch.device.size))
+    if len(columns) < _RUN:
+        return 0
+    run = Patch(mismatch, mismatch.plain, np.zeros(1, np.int64), columns)
+    if len(np.unique(run.device)) <= _RUN // 2 or np.std(run.device) < 6 * np.median(run.slack):
+        return 0
+    return _offset(mismatch.expected, start + step * np.arange(_RUN), run.device[0], 2 * run.slack[0], share=1)
 
 
 def _voters(patch: Patch) -> tuple[np.ndarray, np.ndarray]:
@@ -97,15 +121,15 @@ def _shifted(source: np.ndarray, patch: Patch, offset: int) -> np.ndarray:
 
 
 def _moved(patch: Patch, point: int, offset: int) -> Iterator[Hypothesis]:
-    mismatch, width = patch.mismatch, patch.mismatch.plain.shape[1]
+    mismatch = patch.mismatch
     predict = partial(_shifted, mismatch.expected, offset=offset)
     (own, *place), (other, *source) = (
         mismatch.holding(each % mismatch.device.size) for each in (point, point + offset)
     )
-    if other is not own and place == source and other.label.text and own.k:
+    if other is not own and place == source and other.label.text and own.k and own.shape == other.shape:
         explanation = f"The result of {other.label.text} lies in the place of {own.label.text}"
         yield Hypothesis(
-            MATRIX_CAUSES.get(own.label.kind, Cause.WRONG_BATCH),
+            matrix_cause(own, other),
             explanation,
             predict,
             freedom=FITTED,
@@ -122,27 +146,33 @@ def _moved(patch: Patch, point: int, offset: int) -> Iterator[Hypothesis]:
     )
     yield Hypothesis(Cause.MISPLACED_OUTPUT, explanation, predict, freedom=2 * FITTED, final=True)
 
-    row, column = divmod(point + offset, width)
-    if row and not (point - column) % row and (stride := (point - column) // row) > 0:
-        explanation = f"The output's rows were stored {stride} elements apart, not {width}"
-        yield Hypothesis(
-            Cause.WRONG_STRIDE,
-            explanation,
-            partial(_strided, stride),
-            freedom=2 * FITTED,
-            final=True,
-            second_choice=True,
-        )
+    shape = mismatch.expected.shape
+    for axis in range(len(shape) - 1):
+        length = math.prod(shape[axis + 1 :])
+        lines = "rows" if axis == len(shape) - 2 else f"indices along axis {axis}"
+        cause = Cause.WRONG_BATCH if axis < len(shape) - 2 and not mismatch.roles.image_rank else Cause.WRONG_STRIDE
+        line, place = divmod(point + offset, length)
+        if line and not (point - place) % line and (stride := (point - place) // line) > 0:
+            explanation = f"The output's {lines} were stored {stride} elements apart, not {length}"
+            predict = partial(_stored_apart, length, stride)
+            yield Hypothesis(cause, explanation, predict, freedom=2 * FITTED, final=True, second_choice=True)
+        line = point // length
+        if line and not offset % line and (stride := length + offset // line) > 0:
+            explanation = f"The {lines} hold the results that belong {stride} elements apart, not {length}"
+            predict = partial(_loaded_apart, Walk(length, math.prod(shape[: axis + 1]), stride))
+            yield Hypothesis(cause, explanation, predict, freedom=2 * FITTED, final=True, second_choice=True)
 
 
-def _strided(stride: int, patch: Patch) -> np.ndarray:
-    """Zeros lie between the rows, and of two that overlap the later one wins."""
-    height, width = patch.mismatch.plain.shape
-    rows = np.minimum(patch.points // stride, height - 1)
-    columns = patch.points - rows * stride
-    return np.where(
-        columns < width, values_at(patch.mismatch.expected, rows * width + np.minimum(columns, width - 1)), 0
-    )
+def _stored_apart(length: int, stride: int, patch: Patch) -> np.ndarray:
+    """Zeros lie between the lines, and of two that overlap the later one wins."""
+    expected = patch.mismatch.expected
+    lines = np.minimum(patch.points // stride, expected.size // length - 1)
+    places = patch.points - lines * stride
+    return np.where(places < length, values_at(expected, lines * length + np.minimum(places, length - 1)), 0)
+
+
+def _loaded_apart(walk: Walk, patch: Patch) -> np.ndarray:
+    return values_at(patch.mismatch.expected, walk.addresses(patch.points) % patch.mismatch.expected.size)
 
 
 def _distance(mismatch: Mismatch, point: int, offset: int) -> str:
@@ -156,11 +186,11 @@ def _distance(mismatch: Mismatch, point: int, offset: int) -> str:
 def mixed_rows(patch: Patch) -> Iterator[Hypothesis]:
     """Each row is a blend of its own result and an earlier tile's, as from running sums that were never reset."""
     mismatch, matrix, few = patch.mismatch, patch.matrix, patch.thinned(8, 128)
-    if len(few.columns) < FRACTAL or rms(few.error) < 4 * rms(few.slack):
+    if len(few.columns) < FRACTAL or rms(few.error) < 4 * rms(few.slack) or np.std(few.device) < 4 * rms(few.slack):
         return
     distances = [size * matrix.strides[0] for size in (1, *TILE_SIZES) if size <= few.rows[-1]]
     distances += [matrix.start - each.start for each in mismatch.products[max(matrix.number - 1, 0) : matrix.number]]
-    for source, distance in itertools.product((mismatch.expected, mismatch.device), distances):
+    for source, distance in itertools.product((mismatch.expected, mismatch.device), filter(None, distances)):
         basis = finite(np.stack([few.unrounded, _shifted(source, few, -distance)], -1))
         shares = np.linalg.pinv(basis) @ few.error[..., None]
         left = rms(few.error - (basis @ shares)[..., 0])

@@ -104,8 +104,8 @@ def _named_pairs(patch: Patch, counts: np.ndarray, size: int) -> Iterator[Hypoth
     if np.count_nonzero(counts) > len(lost) + len(extra) + len(lefts):
         return
     if not len(lefts) and not (len(lost) and len(extra)):
-        if patch.product and (abs(own) <= 1).all():
-            yield from range_hypotheses(patch.product, ks(np.flatnonzero(own)), int(np.sign(own.sum())), freedom)
+        if (abs(own) <= 1).all():
+            yield from range_hypotheses(patch, ks(np.flatnonzero(own)), int(np.sign(own.sum())), freedom)
         elif own.min() == 0 and np.ptp(own):
             explanation = f"The products of k = {runs(ks(extra))} of {k} were added up to {own.max() + 1:g} times"
             yield Hypothesis(Cause.DOUBLED_K_RANGE, explanation, predict, freedom=freedom)
@@ -127,7 +127,16 @@ def _named_pairs(patch: Patch, counts: np.ndarray, size: int) -> Iterator[Hypoth
         )
         lagging = shift < 0 and not shift % FRACTAL  # as a buffer that is always a block behind
         yield Hypothesis(Cause.WRONG_OFFSET, explanation, predict, freedom=freedom, second_choice=lagging)
-    if size < FRACTAL:
+    # A race spoils a block or two, and a buffer that is never refilled repeats the first ones.
+    if (
+        len(lost) >= 0.75 * len(own) > 2
+        and not (steady and 2 * len(used) > len(lost))
+        and used.max() >= len(own) / 3
+        and size >= FRACTAL
+    ):
+        explanation += ", as when its K blocks or fractals are taken to lie another distance apart"
+        yield Hypothesis(Cause.WRONG_STRIDE, explanation, predict, freedom=freedom)
+    elif size < FRACTAL:
         yield Hypothesis(Cause.WRONG_OFFSET, explanation, predict, freedom=freedom, flexible=True)
     else:
         when = "is refilled too early" if shift > 0 else "still holds an earlier block"

@@ -2,7 +2,10 @@
 
 from cubesim.analysis.diagnose.causes.hypothesis import Solver
 from cubesim.analysis.diagnose.causes.solvers import (
+    borders,
+    decodings,
     foreign_blocks,
+    k_groups,
     k_range,
     key_ranges,
     key_weights,
@@ -10,6 +13,7 @@ from cubesim.analysis.diagnose.causes.solvers import (
     moves,
     narrow_sums,
     offsets,
+    old_data,
     operand_blocks,
     residual,
     scalings,
@@ -20,10 +24,12 @@ from cubesim.analysis.diagnose.causes.solvers import (
 
 CHEAP: tuple[Solver, ...] = (
     values.fills,
+    old_data.padding_nans,
     values.overflows,
     values.casts,
     values.activations,
     scalings.constant_gain,
+    offsets.constant_offset,
     offsets.repeated_addend,
     scalings.separate_gains,
     k_range.one_range,
@@ -44,7 +50,6 @@ DEAR: tuple[Solver, ...] = (
     operand_blocks.block_pairs,
     foreign_blocks.foreign_blocks,
     scalings.line_gains,
-    offsets.constant_offset,
     offsets.line_offsets,
     offsets.row_statistics,
 )
@@ -52,6 +57,7 @@ DEAR: tuple[Solver, ...] = (
 LAST_RESORTS: tuple[Solver, ...] = (
     narrow_sums.narrow_sums,
     sparse.scattered_indices,
+    decodings.other_decodings,
     moves.scattered_runs,
     moves.mixed_rows,
 )
@@ -59,13 +65,16 @@ LAST_RESORTS: tuple[Solver, ...] = (
 STATISTICAL: tuple[Solver, ...] = (
     whole_operand.misread_operand,
     key_weights.block_weights,
-    residual.foreign_padding,
+    borders.foreign_padding,
+    borders.seams,
+    sparse.unknown_indices,
+    k_groups.zero_points,
+    k_groups.other_scales,
     foreign_blocks.unknown_block,
-    scalings.group_gains,
     values.other_function,
-    residual.foreign_terms,
     residual.foreign_keys,
+    old_data.added_data,
+    old_data.foreign_operand,
     residual.rounding_noise,
-    residual.empty_sums,
-    residual.foreign_values,
+    old_data.replaced_data,
 )

@@ -8,7 +8,10 @@ from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.sparse import sparse_weights
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Patch
+from cubesim.analysis.diagnose.causes.solvers.correlations import SIGMAS, centred, slope
+from cubesim.formats.blocks import in_blocks
 from cubesim.hardware.sparsity import GROUP, unpack_index
+from cubesim.ops.products import dots
 
 _COLUMNS, _MOST_ROWS, _MOST_MOVES = 2, 512, 256
 _ROWS_PER_MOVE = 2
@@ -23,7 +26,8 @@ def scattered_indices(patch: Patch) -> Iterator[Hypothesis]:
     tall = Patch(patch.mismatch, patch.matrix, rows, patch.columns[:_COLUMNS])
     for column, errors in zip(tall.columns, tall.error.T, strict=True):
         places = origins + unpack_index(weights.index[column], len(origins))
-        if errors.any() and (used := _pursue(tall.factors[0], weights.values[column], places, errors)) is not None:
+        values, rows = weights.values[column].astype(np.float64), tall.factors[0]
+        if errors.any() and (used := _pursue(rows, values, places, errors)) is not None:
             slots = np.flatnonzero(used != places)
             explanation = (
                 f"Some sparse indices are wrong: the weight at [{column}, "
@@ -39,9 +43,22 @@ def scattered_indices(patch: Patch) -> Iterator[Hypothesis]:
             return
 
 
+def unknown_indices(patch: Patch) -> Iterator[Hypothesis]:
+    """Too many are wrong to solve for. Each value still meets some element of its own group."""
+    if patch.product is None or not sparse_weights(patch.mismatch.invocation):
+        return
+    left, right = patch.factors
+    strays = in_blocks(right, GROUP).sum(2).repeat(GROUP, 1)[:, : right.shape[1]] - right
+    found, doubt = slope(centred(patch.error), centred(dots(left, strays * (right == 0))))
+    if found > SIGMAS * doubt:
+        support = f"A regression on those products shows them, by {found / doubt:.0f} standard errors."
+        explanation = "The weights met other elements of their groups of 4 than their indices say"
+        yield Hypothesis(Cause.WRONG_SPARSE_INDICES, explanation, support=support)
+
+
 def _pursue(rows: np.ndarray, values: np.ndarray, places: np.ndarray, residual: np.ndarray) -> np.ndarray | None:
     """The places that leave no residual, by the best single move at a time."""
-    places, values = places.copy(), values.astype(np.float64)
+    places = places.copy()
     options = (places // GROUP * GROUP)[:, None] + np.arange(GROUP)
     groups = rows.reshape(len(rows), -1, GROUP)
     overlaps = np.einsum("mgi,mgj->gij", groups, groups)

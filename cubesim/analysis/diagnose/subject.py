@@ -82,7 +82,7 @@ class Judgement(NamedTuple):
     cause: str | None = None  # the legal choice that gives a passing output, if it came to light
     wrong: np.ndarray | None = None  # for a bug
     estimator: Estimator = without_noise
-    # For an output that only a noisier route excuses: the bug that it is, if missing or extra terms reproduce it.
+    # For an output that only a noisier route excuses: the bug that it is, if missing or extra keys reproduce it.
     doubt: "Judgement | None" = None
 
     @classmethod

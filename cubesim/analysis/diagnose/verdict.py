@@ -33,7 +33,7 @@ from cubesim.report.display import counted
 from cubesim.report.metrics import measure, ranked
 
 _WORST_SHOWN = 3
-_OTHER_TERMS = (Cause.DROPPED_KEY_BLOCK, Cause.UNMASKED_TAIL, Cause.MASK_MISALIGNED, Cause.DROPPED_K_RANGE)
+_OTHER_KEYS = (Cause.DROPPED_KEY_BLOCK, Cause.UNMASKED_TAIL, Cause.MASK_MISALIGNED)
 _FEWEST_EXPLAINED, _EXPLAINED_SHARE = 16, 0.8
 _ASSUMED_K = 4096  # of the sums behind arrays that come with no operator
 _COARSEST_DIGIT = 1 / 16  # of the values' RMS
@@ -124,7 +124,7 @@ def _diagnose(subcalls: Subcalls, given: Any, simulation: Simulation, explain: b
     if not (count := int(np.count_nonzero(differing(device, simulated)))):
         return base
     judgement, faults = judge(subcalls, device, simulation), None
-    if judgement.doubt and _show_other_terms(found := _faults(subcalls, device, judgement.doubt)):
+    if judgement.doubt and _show_other_keys(found := _faults(subcalls, device, judgement.doubt)):
         judgement, faults = judgement.doubt, found
     if base.verdict == "unjudged" and judgement.verdict != "bug":
         return base
@@ -159,9 +159,9 @@ def _faults(subcalls: Subcalls, device: np.ndarray, bug: Judgement) -> list[Faul
     )
 
 
-def _show_other_terms(faults: list[Fault]) -> bool:
-    """Whether nearly all the wrong elements sum other terms than they should, which no rounding imitates."""
-    explained = sum(fault.count for fault in faults if fault.cause in _OTHER_TERMS)
+def _show_other_keys(faults: list[Fault]) -> bool:
+    """Whether nearly all the wrong elements weigh other keys than they should, which no rounding imitates."""
+    explained = sum(fault.count for fault in faults if fault.cause in _OTHER_KEYS)
     return explained >= max(_FEWEST_EXPLAINED, _EXPLAINED_SHARE * sum(fault.count for fault in faults))
 
 

@@ -97,7 +97,7 @@ def attention_backward(
 
     def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
         unlucky = Unlucky(operands, output is not None)
-        yield Route("other roundings of each row's maximum and sums", run=lambda: gradients(unlucky))
+        yield Route("other roundings of the scores and of each row's sums", run=lambda: gradients(unlucky))
         if output is None and row_max is None:
             yield from traits.kernel_routes(operands)
             yield Route(f"separate operators in {pipeline.format}", run=lambda: gradients(Unfused(operands)))

@@ -92,7 +92,7 @@ def _score_gradient(unit: VectorUnit, dp: Value, delta: Value, weight: Value) ->
 
 
 class Unlucky(Device):
-    """Each row's maximum, and its sum of dy * output, are off by what their rounding may cost.
+    """The scores, and each row's sum of dy * output, are off by what their rounding may cost.
 
     Where one key has nearly all the weight, these are the only errors, and the simulation's own may be 0 by chance.
     """
@@ -110,9 +110,11 @@ class Unlucky(Device):
     @np.errstate(all="ignore")
     def weights(self, tile: Tile, keys: slice, q: np.ndarray, k: np.ndarray, rows: ByQuery) -> np.ndarray:
         # After one large product, a float32 loop rounds at that size for each of the others.
-        peaks, last_places = widen(rows.row_max), max(2, math.sqrt(self.operands.geometry.size) / 2)
-        error = np.where(abs(peaks) < _LARGEST_PEAK, last_places * _EPSILON * abs(peaks), 0)
-        return super().weights(tile, keys, q, k, rows._replace(row_max=_off_by(peaks, error)))
+        peaks, last_places = abs(widen(rows.row_max)), max(2, math.sqrt(self.operands.geometry.size) / 2)
+        squares = product(np.square(widen(q)), np.square(widen(k))[:, :, None].swapaxes(-1, -2))
+        sizes = np.fmax(np.where(peaks < _LARGEST_PEAK, peaks, 0), abs(self.operands.scale) * np.sqrt(squares))
+        weights = super().weights(tile, keys, q, k, rows)
+        return _off_by(weights, weights * np.minimum(last_places * _EPSILON * sizes, 1))
 
 
 def _off_by(values: np.ndarray, error: np.ndarray) -> np.ndarray:

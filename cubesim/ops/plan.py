@@ -19,6 +19,7 @@ from cubesim.ops.traits import Arguments, Mistakes, Roles, Routes, nothing
 if TYPE_CHECKING:
     from cubesim.ops.compose.tape import Tape
     from cubesim.ops.products import Head, Product
+    from cubesim.ops.vector.expressions import Expression
 
 P = ParamSpec("P")
 
@@ -78,6 +79,7 @@ class Call(NamedTuple):
     tape: "Tape | None" = None  # the steps of a composition
     # The accumulators after this one rounding instead of `plan.output_steps`, without holding them all in float32.
     accumulators_as: Callable[[Conversion], Any] | None = None
+    expression: "Callable[[str], Expression | None] | None" = None  # the formula of the result with this name
 
 
 class Operator(Generic[P]):

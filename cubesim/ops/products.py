@@ -54,6 +54,15 @@ class Product:
         return replace(self, place=lambda output: self.place(output[index]), label=label)
 
 
+class Storage(NamedTuple):
+    """A key head's tokens of all the sequences, where those lie in pages or end to end."""
+
+    keys_and_values: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # by token
+    tokens: int
+    starts: np.ndarray  # the first token of this sequence, or of each of its pages
+    page_size: int | None = None
+
+
 @dataclass(frozen=True)
 class Head:
     """`softmax(scale * q @ k.T + bias) @ v` over the keys that are not hidden."""
@@ -67,6 +76,7 @@ class Head:
     bias: Callable[[np.ndarray], np.ndarray] | None = None  # likewise
     label: Label = Label("head")
     length: int | None = None  # of the sequence, if keys lie past it
+    storage: Storage | None = None
 
     def scores(self, rows: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
         """[rows, keys] before the bias and the mask, with the head's own keys or others."""

@@ -218,6 +218,10 @@ class PageTable:
         for i, j in np.argwhere(used & ((table < 0) | (table >= pages)))[:1]:
             raise invalid(f"block_table[{i}, {j}] is {table[i, j]}, but the cache has pages 0 to {pages - 1}")
 
+    def starts(self, sequence: int) -> np.ndarray:
+        """The first token of each of its pages, counted through the cache."""
+        return self._table[sequence] * self.page_size
+
     def gather(self, cache: np.ndarray, sequence: int, keys: slice) -> np.ndarray:
         """From [pages, page_size, ...] to [keys, ...]."""
         page, row = np.divmod(np.arange(keys.start, keys.stop), self.page_size)

@@ -16,8 +16,9 @@ from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
 from cubesim.ops.attention.backward_mistakes import backward_mistakes
 from cubesim.ops.attention.backward_steps import ByQuery, Device, Exact, TorchFused, Unfused, Unlucky
+from cubesim.ops.attention.expressions import gradient_expression
 from cubesim.ops.attention.geometry import Sequences, Tile, by_head, shifted
-from cubesim.ops.attention.heads import gradient_products
+from cubesim.ops.attention.heads import each_head, gradient_products
 from cubesim.ops.attention.online_softmax import SPAN_SCORES
 from cubesim.ops.attention.operands import Operands, check_operands
 from cubesim.ops.plan import Call, Operator, Plan
@@ -117,6 +118,7 @@ def attention_backward(
         routes=routes,
         mistakes=partial(backward_mistakes, operands, attention_backward, device.forward),
         products=partial(gradient_products, operands, grad_output),
+        expression=partial(gradient_expression, partial(each_head, operands), grad_output, shapes[0], keys),
     )
 
 

@@ -1,5 +1,6 @@
 """The faults that are particular to the gradients of attention."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -36,6 +37,29 @@ def backward_mistakes(
         grad_output = np.array(arguments["grad_output"])
         geometry.grouped(grad_output)[:, :, :-1] = 0
         return changed(grad_output=grad_output)._replace(dq=changed().dq)
+
+    def by_remainder(given: Arguments) -> Any:
+        """The query heads are put in the order in which the usual rule gives them those key heads."""
+
+        def moved(x: Any, shape: tuple[int, int]) -> np.ndarray:
+            out = np.empty_like(x := np.asarray(x), order="C")
+            view = geometry.grouped if x.shape != geometry.statistics_shape else geometry.grouped_statistic
+            view(out)[:] = view(x).reshape(len(view(x)), *shape, -1).swapaxes(1, 2).reshape(view(x).shape)
+            return out
+
+        by_query = {name: arguments[name] for name in ("grad_output", "q")} | dict(given)
+        others = {
+            name: x if x is None else moved(x, (geometry.group, geometry.key_heads)) for name, x in by_query.items()
+        }
+        result = changed(**others)
+        return result._replace(dq=moved(result.dq, (geometry.key_heads, geometry.group)))
+
+    def with_output_transposed(axes: tuple[int, int], stored: bool) -> Any:
+        output = saved["output"]
+        other = output.swapaxes(*axes)
+        return changed(
+            **saved | {"output": other.reshape(output.shape) if stored else output.reshape(other.shape).swapaxes(*axes)}
+        )
 
     def with_first_row_sums(size: int) -> np.ndarray:
         """An output whose products with grad_output add up, in each tile's rows, to those of the first tile."""
@@ -82,9 +106,19 @@ def backward_mistakes(
             "missing_scale", "dq and dk are not multiplied by the scale", run=partial(times, 1 / operands.scale)
         )
         yield Mistake("wrong_scale", "dq and dk are multiplied by the scale twice", run=partial(times, operands.scale))
+    for axes in (
+        itertools.combinations(range(1, len(geometry.output_shape)), 2) if geometry.layout != "TND" else [(0, 1)]
+    ):
+        for stored, words in ((True, "stored"), (False, "read")):
+            explanation = f"The saved output is {words} with its axes {axes[0]} and {axes[1]} exchanged"
+            yield Mistake("wrong_stride", explanation, run=partial(with_output_transposed, axes, stored))
     no_output = {"output": np.zeros_like(arguments["grad_output"])}
     yield Mistake("missing_step", "The row sums of grad_output * output are not subtracted", no_output)
     if geometry.group > 1:
         yield Mistake(
-            "wrong_head", "dk and dv hold only the last of the query heads that share them", run=last_head_only
+            "lost_addend", "dk and dv hold only the last of the query heads that share them", run=last_head_only
         )
+    if geometry.group > 1 < geometry.key_heads:
+        for given, words in ((saved, "in the backward pass"), (dict.fromkeys(saved), "in both passes")):
+            explanation = f"Query heads find their key head by the remainder, not the quotient, {words}"
+            yield Mistake("wrong_head", explanation, run=partial(by_remainder, given))

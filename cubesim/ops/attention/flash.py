@@ -18,6 +18,7 @@ from cubesim.hardware.stock.attention import Kernel
 from cubesim.jit.threads import abandoned, for_each, thread_count
 from cubesim.jit.values import Value
 from cubesim.ops.attention import traits
+from cubesim.ops.attention.expressions import attention_expression
 from cubesim.ops.attention.geometry import Geometry, Tile
 from cubesim.ops.attention.heads import each_head
 from cubesim.ops.attention.online_softmax import GATHERED_ELEMENTS, SPAN_SCORES, OnlineSoftmax, Pipeline
@@ -25,6 +26,7 @@ from cubesim.ops.attention.operands import Operands, check_operands
 from cubesim.ops.attention.reference import Formula, exact_attention, softmax_times_values
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Roles
+from cubesim.ops.vector.expressions import Expression
 
 _TILE_ROWS = 512  # each tile packs the keys anew
 _FEWEST_SHARED_ROWS = 96
@@ -114,6 +116,7 @@ def attention(
         routes=partial(traits.routes, operands, reference),
         mistakes=partial(traits.mistakes, operands, reference, attention),
         products=partial(each_head, operands),
+        expression=partial(_expression, operands),
     )
 
 
@@ -124,6 +127,12 @@ def _plan(geometry: Geometry, pipeline: Pipeline, wide: tuple[str, ...], statist
     plan = replace(plan, operand_steps=dict.fromkeys(wide, pipeline.entry_steps))
     axes = traits.axes(geometry.layout)
     return plan, replace(traits.ROLES, outputs=_OUTPUTS[statistics], axes=axes, working=pipeline.kernel.working)
+
+
+def _expression(operands: Operands, result: str) -> Expression | None:
+    geometry = operands.geometry
+    keys, in_order = max(geometry.kv_lengths, default=0), geometry.layout in ("BNSD", "TND")
+    return attention_expression(partial(each_head, operands), geometry.output_shape, keys, in_order, result)
 
 
 def _log_sum_exp(unit: VectorUnit, row_max: Value, row_sum: Value) -> Value:

@@ -9,7 +9,7 @@ from cubesim.formats.blocks import blocks, round_up
 from cubesim.formats.convert import widen
 from cubesim.ops.attention.geometry import Tile, by_head
 from cubesim.ops.attention.operands import Operands
-from cubesim.ops.products import Head, Label, Product, dots, gathered
+from cubesim.ops.products import Head, Label, Product, Storage, dots, gathered
 
 _MOST_SCORES = 1 << 20  # of one key head, whose gradients need them all at once
 
@@ -99,4 +99,16 @@ def _head(operands: Operands, tile: Tile) -> Head:
         None if bias is None else added,
         Label("head", f"batch {batch}, head {key_head * geometry.group + head}"),
         tile.keys,
+        _storage(operands, tile),
     )
+
+
+def _storage(operands: Operands, tile: Tile) -> Storage | None:
+    (count, _, length, _), head = operands.k.shape, tile.rows[1].start
+
+    def keys_and_values(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return operands.k[:, head][np.divmod(tokens, length)], operands.v[:, head][np.divmod(tokens, length)]
+
+    if operands.pages:
+        return Storage(keys_and_values, count * length, operands.pages.starts(tile.position[0].start), length)
+    return Storage(keys_and_values, length, np.array([tile.first_key])) if operands.geometry.layout == "TND" else None

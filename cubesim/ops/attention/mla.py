@@ -11,7 +11,7 @@ import numpy as np
 
 from cubesim.errors import invalid
 from cubesim.formats.arrays import allocate, as_array
-from cubesim.formats.blocks import blocks
+from cubesim.formats.blocks import blocks, round_up
 from cubesim.formats.catalog import FLOAT16, FLOAT32, FLOAT64
 from cubesim.formats.convert import convert, widen
 from cubesim.formats.rounding import Conversion
@@ -21,12 +21,13 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.jit.threads import abandoned, for_each
 from cubesim.ops.attention import traits
 from cubesim.ops.attention.arguments import PageTable, as_block_table, as_counts, as_scale, common_format, each_count
+from cubesim.ops.attention.expressions import attention_expression
 from cubesim.ops.attention.geometry import shifted
 from cubesim.ops.attention.mla_tiling import WIDE_HEADS, pieces, token_splits, uses_amla
 from cubesim.ops.attention.online_softmax import OnlineSoftmax, Pipeline, set_up
 from cubesim.ops.attention.reference import REFERENCE_SCORES, Formula, product, softmax_times_values
 from cubesim.ops.plan import Call, Operator, Plan
-from cubesim.ops.products import Head, Label
+from cubesim.ops.products import Head, Label, Storage
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector import instructions as vector
 from cubesim.ops.vector.reductions import reduce_max, reduce_sum
@@ -97,6 +98,7 @@ def mla(
         routes=partial(_routes, scale, reference),
         mistakes=partial(_mistakes, latent, scale, block, reference),
         products=partial(latent.heads, scale),
+        expression=partial(attention_expression, partial(latent.heads, scale), q.shape, max(lengths, default=0), True),
     )
 
 
@@ -169,12 +171,21 @@ class _Latent(NamedTuple):
                         own[rows], logs[rows] = values, peaks + np.log(totals)
         return out
 
+    def _stored(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        k, k_rope = (widen(x[np.divmod(tokens, self.pages.page_size)]) for x in (self.k, self.k_rope))
+        return np.hstack([k, k_rope]), k
+
     def heads(self, scale: float) -> Iterator[Head]:
         for sequence, tokens, _ in self.tokens(len(self.q)):
-            q, keys_and_values = self.queries(tokens), partial(self.keys_and_values, sequence)
+            length = self.kv_lengths[sequence]
+            in_pages = slice(0, round_up(length, self.pages.page_size))  # with what is left in the last page
+            q, keys_and_values = self.queries(tokens), partial(self.keys_and_values, sequence, in_pages)
+            hidden = partial(lambda tail, _: tail[None], np.arange(in_pages.stop) >= length)
+            size = self.pages.page_size
+            storage = Storage(self._stored, len(self.k) * size, self.pages.starts(sequence), size)
             for head in range(q.shape[1]):
-                label = Label("head", f"sequence {sequence}, head {head}")
-                yield Head(itemgetter((tokens, head)), q[:, head], keys_and_values, scale, lambda _: None, label=label)
+                place, label = itemgetter((tokens, head)), Label("head", f"sequence {sequence}, head {head}")
+                yield Head(place, q[:, head], keys_and_values, scale, hidden, None, label, length, storage)
 
 
 def _routes(scale: float, reference: traits.Reference, plan: Plan, arguments: Arguments) -> Iterator[Route]:
@@ -188,6 +199,17 @@ def _mistakes(
     latent: _Latent, scale: float, block: int, reference: traits.Reference, plan: Plan, arguments: Arguments
 ) -> Iterator[Mistake]:
     yield Mistake("missing_step", "The rope parts are left out", {"q_rope": np.zeros_like(latent.q_rope)})
+    if scale:
+        unscaled = convert(widen(latent.q_rope) / scale, Conversion(plan.format))
+        yield Mistake("missing_scale", "The rope parts' scores are not scaled", {"q_rope": unscaled})
+
+    def with_rope_unpaged() -> np.ndarray:
+        table, k_rope = np.atleast_2d(arguments["block_table"]), latent.k_rope.copy()
+        used = np.arange(table.shape[1]) * latent.pages.page_size < np.array(latent.kv_lengths)[:, None]
+        k_rope[table[used]] = latent.k_rope.take(np.flatnonzero(used), 0, mode="wrap")
+        return mla.prepare(**{**arguments, "k_rope": k_rope}).run()
+
+    yield Mistake("wrong_page", "k_rope is read in storage order, not by the block table", run=with_rope_unpaged)
     yield from traits.page_mistakes(arguments["block_table"], len(latent.k))
     yield from traits.length_mistakes(latent.kv_lengths, max(latent.kv_lengths, default=1))
     yield from traits.formula_mistakes(plan.format, scale, block, reference)

@@ -119,6 +119,9 @@ def length_mistakes(lengths: tuple[int, ...], most: int) -> Iterator[Mistake]:
     ):
         if wrong != lengths:
             yield Mistake("wrong_attribute", explanation, {"kv_lengths": wrong})
+    if len(set(lengths)) > 1:
+        longest = {"kv_lengths": (max(lengths),) * len(lengths)}
+        yield Mistake("unmasked_tail", "Every sequence has the longest one's number of keys", longest)
 
 
 def routes(operands: Operands, reference: Reference, plan: Plan, arguments: Arguments) -> Iterator[Route]:
@@ -181,7 +184,9 @@ def _score_mistakes(operands: Operands, arguments: Arguments) -> Iterator[Mistak
             yield Mistake("wrong_mask", f"The mask adds {_FINITE_MASK:g}, which does not hide such scores", added)
     if operands.bias is not None:
         order = "after" if arguments["scale_bias"] else "before"
-        yield Mistake("wrong_mask", f"The bias is added {order} the scale", {"scale_bias": not arguments["scale_bias"]})
+        yield Mistake(
+            "wrong_scale", f"The bias is added {order} the scale", {"scale_bias": not arguments["scale_bias"]}
+        )
 
 
 def _other_layout(attention: Operator[...], layout: str, arguments: Arguments) -> Mistake:

@@ -11,14 +11,14 @@ from cubesim.engine.vector_math import GELU_CUBIC, VectorUnit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import BFLOAT16, FLOAT16
-from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
-from cubesim.ops.vector.call import as_number, elementwise_reference, rounded_to
-from cubesim.ops.vector.elementwise import Formula, other_multiply_add
+from cubesim.ops.vector.call import as_number, rounded_to
+from cubesim.ops.vector.elementwise import Formula, other_multiply_add, rounded_once
+from cubesim.ops.vector.expressions import step
 from cubesim.ops.vector.instructions import divide, reciprocal, sqrt
 
 _FAST_GELU_SLOPE = 1.702
@@ -41,7 +41,15 @@ def _fast_gelu(x: np.ndarray) -> np.ndarray:
 
 
 def _erf_gelu(x: np.ndarray) -> np.ndarray:
-    return x / 2 * _each(math.erfc, -x / math.sqrt(2))
+    return x / 2 * step(_erfc, -x / math.sqrt(2))
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    return _each(math.erf, x)
+
+
+def _erfc(x: np.ndarray) -> np.ndarray:
+    return _each(math.erfc, x)
 
 
 def _each(function: Callable[[float], float], x: np.ndarray) -> np.ndarray:
@@ -49,7 +57,7 @@ def _each(function: Callable[[float], float], x: np.ndarray) -> np.ndarray:
 
 
 def _rounded_once(formula: Callable[..., Any], plan: Plan, arguments: Arguments) -> np.ndarray:
-    return cast(elementwise_reference(formula, as_array(arguments["x"], "x")), plan.format)
+    return rounded_once(plan.format, formula, as_array(arguments["x"], "x"))
 
 
 def _library_routine(formula: Callable[..., Any], plan: Plan, arguments: Arguments) -> list[Route]:
@@ -122,7 +130,7 @@ def _program(
     return Formula(name, operation, reference, roles=roles, float32_steps=steps, **more)
 
 
-_RELU = Formula("relu", VectorUnit.relu, lambda x: np.where(x <= 0, 0.0, x))
+_RELU = Formula("relu", VectorUnit.relu, lambda x: np.maximum(x, 0) + 0)  # the sum makes -0 positive
 _LEAKY_RELU = Formula(
     "leaky_relu",
     VectorUnit.leaky_relu,
@@ -158,7 +166,7 @@ _LOG2 = _program("log2", VectorUnit.log2, np.log2, steps=2, approximate=1, claim
 _ERF = _program(
     "erf",
     VectorUnit.erf,
-    partial(_each, math.erf),
+    partial(step, _erf),
     steps=1,
     approximate=4,
     claims=_assumed("erf", "rounded once"),

@@ -1,6 +1,6 @@
 """Casts and the MX quantiser, as operators. Their float64 reference is the input itself."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,6 +11,10 @@ from cubesim.formats.arrays import as_array, format_of
 from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import (
     BFLOAT16,
+    E1M2,
+    E2M1,
+    E4M3,
+    E5M2,
     E8M0,
     FLOAT16,
     FLOAT32,
@@ -28,9 +32,13 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.hardware.parameters import get_hf32_rounding
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, nothing
-from cubesim.ops.vector.call import ElementwiseKernel
+from cubesim.ops.vector.call import ElementwiseKernel, rounded_to
+from cubesim.ops.vector.elementwise import rounded_once
+from cubesim.ops.vector.expressions import SUM, Expression, operand, step
+from cubesim.ops.vector.rowwise import Rows
 
 _DETERMINED = Roles(determined=True)
+LOOKALIKES = {FLOAT16: BFLOAT16, BFLOAT16: FLOAT16, E4M3: E5M2, E5M2: E4M3, E2M1: E1M2, E1M2: E2M1}
 _OTHER_ROUNDINGS = {
     Rounding.EVEN: ("rounding_mode", "rounded with ties to even"),
     Rounding.AWAY: ("rounding_mode", "rounded with ties away from zero"),
@@ -113,7 +121,22 @@ def mx_quantize(
         raise invalid(f"only the 950 has mx_quantize, got {chip}")
     _, run = prepare_mx_quantize(x, dtype, axis, block_size, scale_alg, rounding, dst_type_max, max_low_bound)
     plan = Plan("mx_quantize", chip, x.shape, get_element_format(dtype))
-    return Call(plan, run, partial(_unrounded, x), roles=_DETERMINED, mistakes=_mx_mistakes)
+    expression = partial(_mx_expression, x, run)
+    return Call(plan, run, partial(_unrounded, x), roles=_DETERMINED, mistakes=_mx_mistakes, expression=expression)
+
+
+def _mx_expression(x: np.ndarray, run: Callable[[], MXArray], result: str) -> Expression | None:
+    """Of the elements, if the blocks are whole. Each is a row."""
+    right = run()
+    axis, size, limit = right.axis, right.block_size, right.format.max_value
+    if result != "elements" or x.shape[axis] % size:
+        return None
+    rows = Rows((*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :]), (axis + 1,))
+    scales = np.expand_dims(right.block_scales().view(E8M0.dtype), axis + 1)
+    # As a statistic of one value, it is solved for.
+    scale = SUM.of(operand("the scale", scales, Rows(rows.kept, rows.axes), "scale"), "the block's scale", "scale")
+    scaled = operand("x", x.reshape(rows.shape), rows) / scale
+    return Expression.along(rows, step(np.clip, scaled, -limit, limit))
 
 
 def _unrounded(x: np.ndarray, *_: Any, **__: Any) -> np.ndarray:
@@ -133,20 +156,31 @@ def _other_roundings(modes: tuple[Rounding, ...], used: Rounding) -> Iterator[Mi
 
 def _cast_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
     format, x = plan.format, as_array(arguments["x"], "x")
+
+    def after(change: Callable[[np.ndarray], np.ndarray]) -> Callable[[], np.ndarray]:
+        options = {"rounding": arguments["rounding"], "saturate": plan.chip.saturate or arguments["saturate"]}
+        return partial(rounded_once, format, change, x, **options)
+
     yield from _other_roundings(tuple(_OTHER_ROUNDINGS), get_rounding(arguments["rounding"] or format.usual_rounding))
     yield Mistake("saturated_output", "Values out of range were clamped", {"saturate": True})
     if format.is_integer:
         yield Mistake("saturated_output", "Values out of range wrapped around", {"saturate": False})
-        half_up = np.floor(widen(x) + 0.5)
-        yield Mistake("rounding_mode", "A half was added and the sum rounded down, so ties go up", {"x": half_up})
+        half_up = after(lambda x: np.floor(x + 0.5))
+        yield Mistake("rounding_mode", "A half was added and the sum rounded down, so ties go up", run=half_up)
     else:
         yield Mistake("saturated_output", "Values out of range were not clamped", {"saturate": False})
-        flushed = np.where(abs(widen(x)) < 2.0**format.min_exponent, 0 * widen(x), widen(x))
-        yield Mistake("operand_precision", f"Values below the normal range of {format} were flushed", {"x": flushed})
+        flushed = after(lambda x: x * (abs(x) >= 2.0**format.min_exponent))
+        yield Mistake("operand_precision", f"Values below the normal range of {format} were flushed", run=flushed)
     for between in (FLOAT16, BFLOAT16):
         if between not in (format, format_of(x, "x")):
             explanation = f"The values were rounded to {between} on the way"
-            yield Mistake("output_precision", explanation, {"x": convert(x, Conversion(between))})
+            yield Mistake("output_precision", explanation, run=after(partial(rounded_to, between)))
+    yield from _other_formats(format, lambda other: cast.prepare(**{**arguments, "dtype": other}).run())
+
+
+def _other_formats(format: Format, run: Callable[[Format], np.ndarray]) -> Iterator[Mistake]:
+    if other := LOOKALIKES.get(format):
+        yield Mistake("operand_format", f"The bits are those of {other}", run=lambda: run(other).view(format.dtype))
 
 
 def _hf32_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
@@ -159,19 +193,40 @@ def _mx_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
     if plan.format.bits == 4:
         yield from _other_roundings((Rounding.EVEN, Rounding.AWAY, Rounding.FLOOR), get_rounding(arguments["rounding"]))
 
-    def with_longer_blocks(times: int) -> MXArray:
-        right = mx_quantize.prepare(**arguments).run()
-        axis, size, own = right.axis, right.block_size, right.block_scales()
-        shared = in_blocks(own, times, axis).max(axis + 1).take(np.arange(own.shape[axis]) // times, axis)
-        of_each = widen(shared.view(E8M0.dtype), FLOAT32).take(np.arange(right.shape[axis]) // size, axis)
-        scaled = widen(as_array(arguments["x"], "x"), FLOAT32) / of_each
-        elements = cast.prepare(scaled, right.dtype, rounding=arguments["rounding"], saturate=True).run()
-        return MXArray.from_block_scales(elements, shared, axis, size)
+    def with_scales(change: Callable[[np.ndarray, np.ndarray, int], np.ndarray]) -> MXArray:
+        """`change` takes the right scales' exponents, each block's largest magnitude, and their axis."""
+        right, x = mx_quantize.prepare(**arguments).run(), widen(as_array(arguments["x"], "x"), FLOAT32)
+        axis, size = right.axis, right.block_size
+        exponents = change(right.block_scales() - 127.0, in_blocks(abs(x), size, axis).max(axis + 1), axis)
+        scales = np.nan_to_num(exponents + 127).clip(0, 254).astype(np.uint8)
+        x = x / widen(scales.view(E8M0.dtype), FLOAT32).take(np.arange(x.shape[axis]) // size, axis)
+        elements = cast.prepare(x, right.dtype, rounding=arguments["rounding"], saturate=True).run()
+        return MXArray.from_block_scales(elements, scales, axis, size)
+
+    def shared(times: int, own: np.ndarray, _: np.ndarray, axis: int) -> np.ndarray:
+        return in_blocks(own + 127, times, axis).max(axis + 1).take(np.arange(own.shape[axis]) // times, axis) - 127
 
     for times in (2, 4):
-        yield Mistake(
-            "wrong_attribute", f"Each {times} blocks shared one scale", run=partial(with_longer_blocks, times)
+        run = partial(with_scales, partial(shared, times))
+        yield Mistake("wrong_attribute", f"Each {times} blocks shared one scale", run=run)
+    limit = plan.format.max_value
+    for words, rule in {
+        f"that of the largest magnitude over {limit:g}": lambda _, peaks, axis: np.floor(np.log2(peaks / limit)),
+        "rounded to the nearest": lambda _, peaks, axis: np.rint(np.log2(peaks)) - np.floor(np.log2(limit)),
+        "one too high": lambda own, *_: own + 1,
+        "one too low": lambda own, *_: own - 1,
+    }.items():
+        yield Mistake("wrong_scale", f"Each scale's exponent was {words}", run=partial(with_scales, rule))
+
+    def with_other_exponents(change: int) -> MXArray:
+        right = mx_quantize.prepare(**arguments).run()
+        return MXArray.from_block_scales(
+            right.elements, right.block_scales() + np.int8(change).view(np.uint8), right.axis, right.block_size
         )
+
+    for change in (1, -1):
+        explanation = f"The scales were stored with an exponent bias of {127 + change}"
+        yield Mistake("wrong_scale", explanation, run=partial(with_other_exponents, change))
     usual = {"dst_type_max": 0, "max_low_bound": 0}
     if arguments["scale_alg"]:
         yield Mistake("wrong_scale", "The scales were rounded down (scale_alg 0)", usual | {"scale_alg": 0})

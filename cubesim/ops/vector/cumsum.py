@@ -10,7 +10,6 @@ from cubesim.engine.rows import RowProgram
 from cubesim.engine.vector_math import vector_unit
 from cubesim.formats.arguments import as_axis
 from cubesim.formats.arrays import as_array
-from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, get_format
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
@@ -21,6 +20,7 @@ from cubesim.ops.vector.call import (
     Operand,
     output_format,
 )
+from cubesim.ops.vector.expressions import Expression, Statistic, operand
 from cubesim.ops.vector.rowwise import (
     RowKernel,
     Rows,
@@ -49,12 +49,15 @@ def cumsum(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
         for format in (FLOAT16, BFLOAT16):
             run = partial(_cumsum_kernel(kernel.rows, x.dtype, plan, format).run, x)
             yield Mistake("narrow_accumulator", f"The running sum was kept in {format}", run=run)
-        for size in (1 << bits for bits in range(3, kernel.rows.length.bit_length())):
-            restarting = variant(partial(_restarting, size))
-            yield Mistake("dropped_k_range", f"The sum started again from 0 every {size} values", run=restarting)
 
     reference = partial(kernel.reference, lambda x: x.cumsum(1), {"x": x})
-    return Call(plan, partial(kernel.run, x), reference, None, Roles(summands=("x",)), routes, mistakes)
+    roles = Roles(summands=("x",))
+
+    def expression(_: str) -> Expression:
+        scan = Statistic(np.add, running=True)
+        return Expression.along(kernel.rows, scan.of(operand("x", x, kernel.rows), "the running sum"))
+
+    return Call(plan, partial(kernel.run, x), reference, None, roles, routes, mistakes, expression=expression)
 
 
 @lru_cache(maxsize=256)
@@ -79,7 +82,3 @@ def _scan_by_doubling(x: np.ndarray) -> np.ndarray:
     for step in (1 << bits for bits in range(max(x.shape[1] - 1, 0).bit_length())):
         sums[:, step:] = sums[:, step:] + sums[:, :-step]
     return sums
-
-
-def _restarting(size: int, x: np.ndarray) -> np.ndarray:
-    return in_blocks(x, size).cumsum(2).reshape(len(x), -1)[:, : x.shape[1]]

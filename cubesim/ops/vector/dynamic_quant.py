@@ -18,6 +18,7 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import Operand, as_number
+from cubesim.ops.vector.expressions import LARGEST, SMALLEST, Expression, number, operand
 from cubesim.ops.vector.quantize import OTHER_ROUNDINGS, saturating_steps
 from cubesim.ops.vector.reductions import reduce_max, reduce_min
 from cubesim.ops.vector.rowwise import ChosenRows, RowKernel, Rows, float32_plan, shortened_lengths
@@ -100,7 +101,8 @@ def dynamic_quant(
     def reference() -> tuple[np.ndarray, ...]:
         return shaped(kernel.reference(quantizer.in_float64, all_inputs()))
 
-    return Call(plan, run, reference, None, _SYMMETRIC if symmetric else _ASYMMETRIC, routes, mistakes)
+    roles, expression = _SYMMETRIC if symmetric else _ASYMMETRIC, partial(quantizer.expression, kernel.rows, inputs)
+    return Call(plan, run, reference, None, roles, routes, mistakes, expression=expression)
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,23 @@ class _Quantizer:
 
     def _scale(self, p: RowProgram, span: Slot, steps: float) -> Slot:
         return p.mul(span, 1 / steps) if self.scale == "product" else p.divide(span, steps)
+
+    def expression(self, rows: Rows, inputs: dict[str, Any], result: str) -> Expression | None:
+        if self.per_tensor or isinstance(smooth := inputs.get("smooth"), ChosenRows):
+            return None
+        z = operand("x", inputs["x"], rows)
+        z = z if smooth is None else (z * operand("smooth", smooth, rows, "scale")).named("the smoothed x")
+        if self.symmetric:
+            span, steps = LARGEST.of(abs(z), "the largest magnitude", "scale"), self.limit
+        else:
+            high = LARGEST.of(z, "the largest value")
+            span, steps = high - SMALLEST.of(z, "the smallest value"), 2 * self.limit + 1
+        terms = {"scales": (span / number(steps, "the range of the codes", "scale")).named("the scale", "scale")}
+        terms["codes"] = z / terms["scales"]
+        if not self.symmetric:
+            terms["offsets"] = (self.limit - high / terms["scales"]).named("the offset", "zero point")
+            terms["codes"] += terms["offsets"]
+        return Expression.along(rows, terms[result], result == "codes")
 
     def in_float64(
         self,

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from cubesim.engine.vector_math import vector_unit
-from cubesim.formats.arrays import as_array
+from cubesim.formats.arrays import allocate, as_array
+from cubesim.formats.blocks import chunks, part
 from cubesim.formats.catalog import FLOAT32, FLOAT64, Format
-from cubesim.formats.convert import cast
+from cubesim.formats.convert import cast, widen
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim
 from cubesim.hardware.lookup import ChipLike, get_chip
@@ -19,6 +20,7 @@ from cubesim.ops.plan import Call, Plan
 from cubesim.ops.precision import narrowing
 from cubesim.ops.traits import Arguments, Mistakes, Roles, Route, Routes, nothing
 from cubesim.ops.vector.call import (
+    REFERENCE_ELEMENTS,
     ElementwiseKernel,
     Operand,
     as_number,
@@ -31,6 +33,7 @@ from cubesim.ops.vector.call import (
     vector_claims,
     working_format,
 )
+from cubesim.ops.vector.expressions import Expression, elementwise_expression
 
 DETERMINED = Roles(determined=True)
 _NUMBER = Operand((), FLOAT64.dtype)
@@ -64,7 +67,15 @@ class Formula:
                 signatures.append((x.shape, x.dtype))
         plan, roles, run = _plan(self, get_chip(chip), output_format(out_dtype), *signatures)
         reference = partial(elementwise_reference, self.reference, *given)
-        return Call(plan, partial(run, *given), reference, None, roles, self.routes, self.mistakes)
+        expression = partial(self._expression, given)
+        return Call(
+            plan, partial(run, *given), reference, None, roles, self.routes, self.mistakes, expression=expression
+        )
+
+    def _expression(self, given: list[np.ndarray], _: str) -> Expression:
+        return elementwise_expression(
+            self.reference, dict(zip(self.operands, given, strict=True)), {self.selector or "": "mask"}
+        )
 
 
 @lru_cache(maxsize=1024)
@@ -99,6 +110,15 @@ def _plan(
         return kernel.run(*inputs)
 
     return plan, replace(formula.roles, working=working), cast_and_run if early else kernel.run
+
+
+def rounded_once(format: Format, formula: Callable[..., Any], *operands: np.ndarray, **options: Any) -> np.ndarray:
+    """`elementwise_reference` after a `cast` with these options. It stands for a kernel that takes other steps."""
+    out = allocate(np.broadcast_shapes(*[x.shape for x in operands]), format)
+    with np.errstate(all="ignore"):
+        for chunk in chunks(out.shape, limit=REFERENCE_ELEMENTS):
+            out[chunk] = cast(formula(*[widen(part(x, chunk)) for x in operands]), format, **options)
+    return out
 
 
 def other_multiply_add(plan: Plan, arguments: Arguments) -> tuple[Route, ...]:

@@ -10,13 +10,14 @@ from cubesim.engine.vector_math import VectorUnit
 from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import Rounding, get_rounding
-from cubesim.formats.convert import cast, widen
+from cubesim.formats.convert import widen
 from cubesim.formats.rounding import round_to_integer
 from cubesim.hardware.lookup import ChipLike
 from cubesim.jit.values import Value
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.elementwise import Formula, other_multiply_add
+from cubesim.ops.vector.expressions import step
 
 _XY = ("x", "y")
 _APPROXIMATE = Roles(approximate=1)
@@ -27,19 +28,7 @@ def _division_mistakes(plan: Plan, arguments: Arguments) -> list[Mistake]:
         return mul(arguments["x"], reciprocal(arguments["y"], chip=plan.chip), chip=plan.chip, out_dtype=plan.format)
 
     explanation = "x was multiplied by the Reciprocal instruction's 8-bit estimate of 1 / y"
-
-    def narrow_inverse(format: str, rounding: str) -> Any:
-        inverse = cast(divide(1, arguments["y"], chip=plan.chip, out_dtype="fp32"), format, rounding=rounding)
-        return mul(cast(arguments["x"], "fp32"), cast(inverse, "fp32"), chip=plan.chip, out_dtype=plan.format)
-
-    narrowed = (
-        Mistake(
-            "output_precision", f"x was multiplied by 1 / y in {format}", run=partial(narrow_inverse, format, rounding)
-        )
-        for format in ("float16", "bfloat16")
-        for rounding in ("even", "truncate")
-    )
-    return [Mistake("wrong_formula", explanation, run=run), *narrowed]
+    return [Mistake("wrong_formula", explanation, run=run)]
 
 
 def _true_division(plan: Plan, arguments: Arguments) -> list[Route]:
@@ -84,9 +73,9 @@ _RECIPROCAL = Formula(
 _ABS = Formula("abs", VectorUnit.abs, np.abs)
 _NEG = Formula("neg", VectorUnit.neg, np.negative)
 _WHERE = Formula("where", VectorUnit.where, np.where, ("condition", *_XY), selector="condition")
-_CLIP = Formula("clip", VectorUnit.clip, np.clip, ("x", "min", "max"))
+_CLIP = Formula("clip", VectorUnit.clip, lambda x, low, high: np.minimum(np.maximum(x, low), high), ("x", "min", "max"))
 _ROUND = {
-    mode: Formula("round", partial(_to_integer, mode), reference)
+    mode: Formula("round", partial(_to_integer, mode), partial(step, reference))
     for mode, reference in (
         (Rounding.EVEN, np.rint),
         (Rounding.AWAY, round_away),

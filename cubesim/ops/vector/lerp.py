@@ -11,7 +11,7 @@ from cubesim.errors import invalid
 from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import BFLOAT16, FLOAT32, FLOAT64, Format, get_format
 from cubesim.formats.codec import decode
-from cubesim.formats.convert import cast, convert
+from cubesim.formats.convert import convert
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
@@ -27,12 +27,13 @@ from cubesim.ops.vector.call import (
     as_number,
     as_output,
     broadcast_shape,
-    elementwise_reference,
     operand_steps,
     output_format,
     rounded_number,
     rounded_to,
 )
+from cubesim.ops.vector.elementwise import rounded_once
+from cubesim.ops.vector.expressions import elementwise_expression
 
 _MAX_STRIDED_RANK = 8
 _FORMULA = Claim("lerp formula", "from the nearer end, in float32", Evidence.SOURCE)
@@ -82,7 +83,12 @@ def lerp(start: Any, end: Any, weight: Any, *, chip: ChipLike = "910b", out: Any
         formats = tuple([get_format(x.dtype) for x in inputs])
         return elementwise(_reference, (formats,), inputs, allocate_for(plan.shape, FLOAT64, inputs))
 
-    return Call(plan, run, reference, partial(compute, FLOAT32, ()), _ROLES, _routes, _mistakes)
+    expression = partial(elementwise_expression, _formula, {"start": start, "end": end, "weight": weight}, {})
+    return Call(plan, run, reference, partial(compute, FLOAT32, ()), _ROLES, _routes, _mistakes, expression=expression)
+
+
+def _formula(start: Any, end: Any, weight: Any) -> Any:
+    return start + weight * (end - start)
 
 
 def _lerp(unit: VectorUnit, start: Value, end: Value, weight: Value) -> Value:
@@ -179,12 +185,11 @@ def _step_by_step(plan: Plan, arguments: Arguments, format: Format, switch: floa
     """Lerp with every step rounded to `format`, going from `end` for weights of `switch` and above."""
     rounded = partial(rounded_to, format)
 
-    def formula(start: np.ndarray, end: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    def formula(*given: np.ndarray) -> np.ndarray:
+        steps = plan.operand_steps.values()
+        start, end, weight = (convert(x, *own, to=FLOAT64) for x, own in zip(given, steps, strict=True))
         difference = rounded(end - start)
         from_start, from_end = start + rounded(weight * difference), end - rounded(rounded(1 - weight) * difference)
         return rounded(np.where(weight < switch, from_start, from_end))
 
-    operands = [
-        convert(as_array(arguments[name], name), *steps, to=FLOAT32) for name, steps in plan.operand_steps.items()
-    ]
-    return cast(elementwise_reference(formula, *operands), plan.format)
+    return rounded_once(plan.format, formula, *[as_array(arguments[name], name) for name in plan.operand_steps])

@@ -13,9 +13,10 @@ from cubesim.formats.convert import cast, widen
 from cubesim.ops.plan import Plan
 from cubesim.ops.traits import Arguments, Mistake, Route
 from cubesim.ops.vector.call import rounded_to, working_format
+from cubesim.ops.vector.expressions import Expression, Statistic, number, operand
 from cubesim.ops.vector.instructions import reciprocal
 from cubesim.ops.vector.reductions import reduce_sum
-from cubesim.ops.vector.rowwise import RowKernel, other_orders, padded_lengths, shortened_lengths
+from cubesim.ops.vector.rowwise import RowKernel, Rows, other_orders, padded_lengths, shortened_lengths
 
 _USUAL_EPSILONS = (1e-5, 1e-6, 0.0, 1e-8, 1e-12, 1e-3)
 
@@ -62,6 +63,20 @@ class Norm:
             y = self.after_multiply(y) + beta
         results = {"y": y, "mean": mean, "rstd": rstd, "x": x if self.writes_sum else x1}
         return tuple([results[name] for name in self.outputs]) if len(self.outputs) > 1 else y
+
+    def expression(self, rows: Rows, inputs: Mapping[str, np.ndarray], result: str) -> Expression:
+        roles, average = {"gamma": "scale", "beta": "addend"}, Statistic(np.add, rows.length)
+        given = {name: operand(name, x, rows, roles.get(name, "")) for name, x in inputs.items()}
+        x = given["x"] if "x" in given else (given["x1"] + given["x2"]).named("the sum of x1 and x2")
+        mean = average.of(x, "the mean")
+        centred = (x - mean).named("the centred x") if self.centred else x
+        variance = average.of(np.square(centred), "the variance" if self.centred else "the mean square")
+        rstd = (1 / np.sqrt(variance + number(self.eps, "eps", "epsilon"))).named("rstd", "scale")
+        y = centred * rstd
+        y = y * given["gamma"] if "gamma" in given else y
+        y = y + given["beta"] if "beta" in given else y
+        term = {"mean": mean, "rstd": rstd, "x": x}.get(result, y)
+        return Expression.along(rows, term, term in (x, y))
 
 
 def norm_routes(

@@ -102,7 +102,8 @@ def _call(
     )
     run, reference = partial(kernel.run, *inputs.values()), partial(kernel.reference, norm, inputs)
     routes, mistakes = partial(norm_routes, norm, kernel, inputs), partial(norm_mistakes, norm, kernel, inputs)
-    return Call(plan, run, reference, None, roles, routes, mistakes)
+    expression = partial(norm.expression, kernel.rows, inputs)
+    return Call(plan, run, reference, None, roles, routes, mistakes, expression=expression)
 
 
 @lru_cache(maxsize=512)

@@ -1,5 +1,6 @@
 """SwiGlu and the rotary embedding, in which each output takes two values of a row. The chips agree on both."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -13,7 +14,6 @@ from cubesim.formats.arguments import as_axis, check_broadcasts_to
 from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import ALL
 from cubesim.formats.catalog import FLOAT32, Format
-from cubesim.formats.convert import cast
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.evidence import Claim, Evidence
 from cubesim.hardware.lookup import ChipLike, get_chip
@@ -28,6 +28,8 @@ from cubesim.ops.vector.call import (
     rounded_to,
     working_format,
 )
+from cubesim.ops.vector.elementwise import rounded_once
+from cubesim.ops.vector.expressions import Expression, Term, elementwise_expression
 from cubesim.ops.vector.rowwise import float32_plan, padded_lengths
 
 _SWIGLU_ROLES = Roles(approximate=2)
@@ -46,7 +48,13 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
     a, b = x[(*before, slice(half))], x[(*before, slice(half, None))]
 
     def gated(gate: Callable[..., Any], a: np.ndarray = a, b: np.ndarray = b) -> np.ndarray:
-        return elementwise_reference(lambda a, b: gate(a) * b, a, b)
+        return rounded_once(plan.format, lambda a, b: gate(a) * b, a, b)
+
+    def expression(_: str) -> Expression:
+        def formula(gate: Any, value: Term) -> Term:
+            return silu_in_float64(gate).named("the SiLU", "activation") * value  # type: ignore[attr-defined]
+
+        return elementwise_expression(formula, {"the first half": a, "the second half": b}, {})
 
     def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
         if (format := working_format({"x": x})) != FLOAT32:
@@ -56,17 +64,22 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
                 "sigmoid and SiLU": lambda a: narrow(a * narrow(sigmoid_in_float64(a))),
             }
             for name, gate in gates.items():
-                yield Route(f"{name} cast to {format}", run=partial(lambda gate: cast(gated(gate), plan.format), gate))
+                yield Route(f"{name} cast to {format}", run=partial(gated, gate))
+
+    def with_second_half_at(start: int) -> np.ndarray:
+        return gated(silu_in_float64, a, np.roll(x.reshape(-1), half - start).reshape(x.shape)[..., half:])
 
     def mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
         run = partial(gated, silu_in_float64, b, a)
         yield Mistake("swapped_operands", "The halves were swapped: the second went through SiLU", run=run)
-        for start in padded_lengths(half)[:4]:
-            late = np.roll(x.reshape(-1), half - start).reshape(x.shape)[..., half:] if axis == x.ndim - 1 else b
+        for start in padded_lengths(half)[:4] if axis == x.ndim - 1 else ():
             explanation = f"The second half was read from {start} on, not from {half}"
-            yield Mistake("wrong_offset", explanation, run=partial(gated, silu_in_float64, a, late))
+            yield Mistake("wrong_offset", explanation, run=partial(with_second_half_at, start))
+        if axis and math.prod(x.shape[:axis]) > 1:
+            explanation = "The whole tensor was cut in halves, not each row"
+            yield Mistake("wrong_offset", explanation, run=lambda: gated(silu_in_float64, *x.reshape(2, *plan.shape)))
         for limit in (7, 10):  # as some models ask for
-            run = partial(elementwise_reference, partial(_clamped_swiglu, limit), a, b)
+            run = partial(rounded_once, plan.format, partial(_clamped_swiglu, limit), a, b)
             yield Mistake(
                 "saturated_output", f"The gate was clamped above {limit}, and the other half to +-{limit}", run=run
             )
@@ -76,7 +89,10 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
         for name, gate in {"GELU": gelu_in_float64, "sigmoid": sigmoid_in_float64}.items():
             yield Mistake("wrong_formula", f"The gate was {name}, not SiLU", run=partial(gated, gate))
 
-    return Call(plan, partial(kernel.run, a, b), partial(gated, silu_in_float64), None, _SWIGLU_ROLES, routes, mistakes)
+    reference = partial(elementwise_reference, lambda a, b: silu_in_float64(a) * b, a, b)
+    return Call(
+        plan, partial(kernel.run, a, b), reference, None, _SWIGLU_ROLES, routes, mistakes, expression=expression
+    )
 
 
 def _clamped_swiglu(limit: float, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -118,11 +134,11 @@ def rotary(x: Any, cos: Any, sin: Any, mode: str = "half", *, chip: ChipLike = "
     def run() -> np.ndarray:
         return kernel.run(*operands).reshape(plan.shape)
 
-    def in_float64(product: Callable[..., Any] = np.multiply, first: int = -1, second: int = 1) -> np.ndarray:
-        def formula(x: Any, cos: Any, partner: Any, sign: Any, sin: Any) -> Any:
-            return product(x, cos) + product(partner * np.where(sign < 0, first, second), sin)
+    def reference() -> np.ndarray:
+        return elementwise_reference(_rotated, *operands).reshape(plan.shape)
 
-        return elementwise_reference(formula, *operands).reshape(plan.shape)
+    def variant(formula: Callable[..., Any]) -> Callable[[], np.ndarray]:
+        return lambda: rounded_once(plan.format, formula, *operands).reshape(plan.shape)
 
     def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
         if (format := working_format({"x": x})) != FLOAT32:
@@ -132,20 +148,52 @@ def rotary(x: Any, cos: Any, sin: Any, mode: str = "half", *, chip: ChipLike = "
                 "cos, sin and products": lambda x, table: narrow(x * narrow(table)),
             }
             for name, product in products.items():
-                run = partial(lambda product: cast(in_float64(product), plan.format), product)
-                yield Route(f"{name} cast to {format}", run=run)
+                yield Route(f"{name} cast to {format}", run=variant(partial(_rotated, product=product)))
 
     def mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
         other = "interleave" if mode == "half" else "half"
         yield Mistake("wrong_attribute", f"The pairs were those of mode {other!r}", {"mode": other})
-        yield Mistake("wrong_formula", "The rotation went the other way", run=partial(in_float64, first=1, second=-1))
-        yield Mistake("wrong_formula", "Neither value of a pair was negated", run=partial(in_float64, first=1))
-        for position in (each for each in range(cos.ndim - 1) if cos.shape[each] > 1 and cos.shape == sin.shape):
-            for shift, words in ((1, "early"), (-1, "late")):
-                tables = {"cos": np.roll(cos, shift, position), "sin": np.roll(sin, shift, position)}
-                yield Mistake("wrong_offset", f"cos and sin were read one position too {words}", tables)
+        for cause, explanation, formula in _FAULTY_ROTATIONS:
+            yield Mistake(cause, explanation, run=variant(formula))
+        if cos.shape == sin.shape:
+            yield from _table_mistakes(x.ndim, cos, sin)
 
-    return Call(plan, run, in_float64, None, _ROTARY_ROLES, routes, mistakes)
+    names = "x", "cos", "the other value of x's pair", "the rotation's sign", "sin"
+    expression = partial(elementwise_expression, _rotated, dict(zip(names, operands, strict=True)), {})
+    return Call(plan, run, reference, None, _ROTARY_ROLES, routes, mistakes, expression=expression)
+
+
+def _rotated(x: Any, cos: Any, partner: Any, sign: Any, sin: Any, product: Callable[..., Any] = np.multiply) -> Any:
+    return product(x, cos) + product(partner * sign, sin)
+
+
+def _rotated_in_place(x: Any, cos: Any, partner: Any, sign: Any, sin: Any) -> Any:
+    return _rotated(x, cos, np.where(sign < 0, partner, _rotated(partner, cos, x, -1, sin)), sign, sin)
+
+
+_FAULTY_ROTATIONS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
+    ("wrong_formula", "The rotation went the other way", lambda x, c, y, sign, s: _rotated(x, c, y, -sign, s)),
+    ("wrong_formula", "Neither value of a pair was negated", lambda x, c, y, _, s: _rotated(x, c, y, 1, s)),
+    ("stale_buffer", "Each pair's first value was overwritten before the second read it", _rotated_in_place),
+)
+
+
+def _table_mistakes(rank: int, cos: np.ndarray, sin: np.ndarray) -> Iterator[Mistake]:
+    def taken(cause: str, words: str, indices: np.ndarray, axis: int) -> Mistake:
+        tables = {"cos": cos.take(indices, axis, mode="wrap"), "sin": sin.take(indices, axis, mode="wrap")}
+        return Mistake(cause, f"cos and sin were {words}", tables)
+
+    axes = [axis for axis in range(cos.ndim - 1) if cos.shape[axis] > 1]
+    for axis in axes:
+        positions = np.arange(cos.shape[axis])
+        if axis == 0 and len(axes) > 1 and cos.ndim == rank:
+            yield taken("wrong_batch", "those of the first batch", 0 * positions, axis)
+        else:
+            yield taken("wrong_offset", "read one position too early", positions - 1, axis)
+            yield taken("wrong_offset", "read one position too late", positions + 1, axis)
+    columns = np.arange(cos.shape[-1])
+    yield taken("wrong_attribute", "read as if laid out for the other mode", columns // 2, -1)
+    yield taken("wrong_attribute", "read as if laid out for the other mode", 2 * columns, -1)
 
 
 @lru_cache(maxsize=512)

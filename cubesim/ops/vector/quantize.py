@@ -11,7 +11,7 @@ from cubesim.errors import invalid
 from cubesim.formats.arguments import as_axis, check_broadcasts_to
 from cubesim.formats.arrays import as_array
 from cubesim.formats.catalog import INT32, UINT8, Format, get_format
-from cubesim.formats.convert import allocate_like, cast
+from cubesim.formats.convert import allocate_like
 from cubesim.formats.rounding import Conversion
 from cubesim.hardware.chip import Chip
 from cubesim.hardware.lookup import ChipLike, get_chip
@@ -20,6 +20,8 @@ from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.precision import Steps
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import Operand, elementwise_reference, operand_steps, vector_claims
+from cubesim.ops.vector.elementwise import rounded_once
+from cubesim.ops.vector.expressions import elementwise_expression
 from cubesim.ops.vector.instructions import round_away
 
 OTHER_ROUNDINGS = (
@@ -59,9 +61,11 @@ def quantize(
     def run(operation: Callable[..., Value] = _divided if divide else _multiplied) -> np.ndarray:
         return apply(operation, vector_unit(plan.chip), operands, allocate_like(x, plan.format), plan.output_steps)
 
-    def in_float64(rounding: Any = np.positive) -> np.ndarray:
-        scaled = np.divide if divide else np.multiply
-        return elementwise_reference(lambda x, scale, offset: rounding(scaled(x, scale) + offset), *operands)
+    def codes(x: Any, scale: Any, offset: Any) -> Any:
+        return (x / scale if divide else x * scale) + offset
+
+    def faulty(formula: Callable[..., Any], **options: Any) -> Callable[[], np.ndarray]:
+        return partial(rounded_once, plan.format, formula, *operands, **options)
 
     def routes(plan: Plan, arguments: Arguments) -> Iterator[Route]:
         if divide:
@@ -74,17 +78,19 @@ def quantize(
         yield Mistake("wrong_scale", f"x was {words}", {"divide": not divide})
         if offset is not _NO_OFFSET:
             yield Mistake("wrong_zero_point", "The offset is missing", {"offset": None})
-            negated = -cast(arguments["offset"], "float64")
-            yield Mistake("wrong_zero_point", "The offset was subtracted", {"offset": negated})
-            early = (np.divide if divide else np.multiply)(cast(offset, "float64"), cast(scale, "float64"))
-            yield Mistake("wrong_zero_point", "The offset was added before the scale", {"offset": early})
+            negated = faulty(lambda x, scale, offset: codes(x, scale, -offset), saturate=True)
+            yield Mistake("wrong_zero_point", "The offset was subtracted", run=negated)
+            early = faulty(lambda x, scale, offset: codes(x + offset, scale, 0), saturate=True)
+            yield Mistake("wrong_zero_point", "The offset was added before the scale", run=early)
         if plan.format.is_integer:
             for cause, explanation, rounding in OTHER_ROUNDINGS:
-                yield Mistake(cause, explanation, run=partial(lambda way: cast(in_float64(way), plan.format), rounding))
-            explanation = "Codes out of range wrapped around"
-            yield Mistake("saturated_output", explanation, run=lambda: cast(in_float64(), plan.format, saturate=False))
+                yield Mistake(cause, explanation, run=faulty(partial(lambda way, *x: way(codes(*x)), rounding)))
+            yield Mistake("saturated_output", "Codes out of range wrapped around", run=faulty(codes, saturate=False))
 
-    return Call(plan, run, in_float64, None, roles, routes, mistakes)
+    named = {"x": x, "scale": scale, "offset": offset}
+    expression = partial(elementwise_expression, codes, named, {"scale": "scale", "offset": "zero point"})
+    reference = partial(elementwise_reference, codes, *operands)
+    return Call(plan, run, reference, None, roles, routes, mistakes, expression=expression)
 
 
 def saturating_steps(format: Format) -> Steps:

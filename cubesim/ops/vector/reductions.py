@@ -35,6 +35,7 @@ from cubesim.ops.vector.call import (
     vector_claims,
     working_format,
 )
+from cubesim.ops.vector.expressions import Expression, Statistic, operand
 from cubesim.ops.vector.rowwise import (
     Axes,
     ChipSum,
@@ -42,8 +43,6 @@ from cubesim.ops.vector.rowwise import (
     Rows,
     as_axes,
     other_axis,
-    padded_lengths,
-    shortened_lengths,
 )
 
 _LONGEST_PIECE = 1 << 20  # a longer row is reduced in pieces, and then their results are: a tree is the same either way
@@ -182,6 +181,11 @@ class _Planned(NamedTuple):
         alpha = 1 / (self.reduction.divisor or 1)
         return matrix_products(Factor(terms, self.plan.operand_steps["x"]), ones, alpha=alpha)
 
+    def expression(self, x: np.ndarray, _: str) -> Expression:
+        ufunc, divisor = self.reduction.ufunc, self.reduction.divisor
+        name = "the mean" if divisor else "the sum" if ufunc is np.add else f"the {ufunc.__name__}"
+        return Expression.along(self.rows, Statistic(ufunc, divisor or 1).of(operand("x", x, self.rows), name), False)
+
     def routes(self, x: np.ndarray, plan: Plan, arguments: Arguments) -> Iterator[Route]:
         wide = vector_unit(plan.chip)
         steps = narrowing(FLOAT32, plan.format, plan.chip)
@@ -193,23 +197,12 @@ class _Planned(NamedTuple):
                 yield Route(f"sum order {order}, in float32", run=run)
 
     def mistakes(self, x: np.ndarray, plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
-        length, reduction = self.rows.length, self.reduction
         yield from other_axis(self.rows)
-        if reduction.ufunc is np.add:
+        if self.reduction.ufunc is np.add:
             for format in (FLOAT16, BFLOAT16):
                 for order in (Order.TREE, Order.LANES, Order.CHAIN):
                     run = partial(self.changed, x, unit=vector_unit(plan.chip, format), order=order)
                     yield Mistake("narrow_accumulator", f"The sum was kept in {format} (order {order})", run=run)
-        else:
-            explanation = "A zero, from padding or as the starting value, took part"
-            yield Mistake("unmasked_tail", explanation, run=lambda: reduction.ufunc(self.reference(x), 0))
-            for kept in shortened_lengths(length) if len(self.rows.axes) == 1 else ():
-                run = partial(self.changed, x.take(range(kept), self.rows.axes[0]))
-                yield Mistake("dropped_k_range", f"Only the first {kept} of {length} values took part", run=run)
-        if reduction.divisor:
-            for divisor in (1, length - 1, *padded_lengths(length)):
-                run = partial(self.changed, x, divisor=divisor)
-                yield Mistake("wrong_divisor", f"The sum was divided by {divisor} instead of {length}", run=run)
 
 
 def _call(name: str, x: Any, axis: Axes, keepdims: bool, order: str | None, chip: ChipLike, out_dtype: Any) -> Call:
@@ -218,10 +211,11 @@ def _call(name: str, x: Any, axis: Axes, keepdims: bool, order: str | None, chip
         name, x.shape, x.dtype, as_axes(axis), bool(keepdims), order, get_chip(chip), output_format(out_dtype)
     )
     run, reference, mistakes = partial(planned.run, x), partial(planned.reference, x), partial(planned.mistakes, x)
+    expression = partial(planned.expression, x)
     if name in _EXTREMES:
-        return Call(planned.plan, run, reference, None, _EXTREME, mistakes=mistakes)
+        return Call(planned.plan, run, reference, None, _EXTREME, mistakes=mistakes, expression=expression)
     routes, products = partial(planned.routes, x), partial(planned.products, x)
-    return Call(planned.plan, run, reference, None, _SUM, routes, mistakes, products)
+    return Call(planned.plan, run, reference, None, _SUM, routes, mistakes, products, expression=expression)
 
 
 @lru_cache(maxsize=512)

@@ -1,5 +1,6 @@
 """Softmax and its logarithm."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
@@ -10,7 +11,6 @@ from cubesim.engine.rows import RowProgram
 from cubesim.engine.vector_math import VectorUnit, vector_unit
 from cubesim.formats.arguments import as_axis
 from cubesim.formats.arrays import as_array
-from cubesim.formats.blocks import blocks
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.hardware.chip import Chip
@@ -19,6 +19,7 @@ from cubesim.hardware.lookup import ChipLike, get_chip
 from cubesim.ops.plan import Call, Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake, Roles, Route
 from cubesim.ops.vector.call import Operand, output_format, rounded_to, working_format
+from cubesim.ops.vector.expressions import LARGEST, SUM, Expression, operand
 from cubesim.ops.vector.instructions import reciprocal
 from cubesim.ops.vector.reductions import reduce_sum
 from cubesim.ops.vector.rowwise import (
@@ -71,11 +72,20 @@ def _call(log: bool, x: Any, axis: int, chip: ChipLike, out_dtype: Any) -> Call:
         yield from other_axis(kernel.rows)
         other = "softmax" if log else "log_softmax"
         yield Mistake("wrong_formula", f"The output is {other}", run=variant(_usual, not log))
-        for cause, explanation, parts in _faults(kernel.rows.length):
+        for cause, explanation, parts in _faults(log, kernel.rows.length):
             yield Mistake(cause, explanation, run=variant(parts))
 
     reference = partial(kernel.reference, partial(_formula, log, _usual), {"x": x})
-    return Call(plan, partial(kernel.run, x), reference, None, _ROLES, routes, mistakes)
+    expression = partial(_expression, log, x, kernel.rows)
+    return Call(plan, partial(kernel.run, x), reference, None, _ROLES, routes, mistakes, expression=expression)
+
+
+def _expression(log: bool, x: np.ndarray, rows: Rows, _: str) -> Expression:
+    scores = operand("x", x, rows)
+    shifted = scores - LARGEST.of(scores, "the maximum")
+    powers = np.exp(shifted).named("the exponential")
+    total = SUM.of(powers, "the sum")
+    return Expression.along(rows, shifted - np.log(total) if log else powers / total)
 
 
 @lru_cache(maxsize=512)
@@ -128,22 +138,23 @@ def _by_log_sum_exp(x: np.ndarray) -> tuple[np.ndarray, Any]:
     return rounded_to(FLOAT32, x - rounded_to(FLOAT32, _peak(x) + np.log(_usual(x)[1]))), 1
 
 
-def _faults(length: int) -> Iterator[tuple[str, str, Parts]]:
+def _faults(log: bool, length: int) -> Iterator[tuple[str, str, Parts]]:
     yield "wrong_formula", "The powers were of 2, not of e", lambda x: _usual(x * np.log(2))
     yield "wrong_formula", "The exponentials were never divided by their sum", lambda x: (x - _peak(x), np.ones(1))
     yield "wrong_formula", "The sum went through the Reciprocal instruction's 8-bit estimate", _estimated
-    for format in (FLOAT32, FLOAT16):
-        explanation = f"The maximum was not subtracted, so the exponentials left the range of {format}"
-        yield "intermediate_overflow", explanation, partial(_unshifted, format)
+    for format, (words, peak) in itertools.product((FLOAT32, FLOAT16), _OTHER_PEAKS.items()):
+        explanation = f"The maximum {words}, so the exponentials left the range of {format}"
+        yield "intermediate_overflow", explanation, partial(_out_of_range, log, format, peak)
     for padded in padded_lengths(length):
         yield "unmasked_tail", f"The zeros that pad a row to {padded} joined the sum", partial(_padded, padded - length)
     for kept in shortened_lengths(length):
         yield "dropped_k_range", f"Only the first {kept} of {length} values were summed", partial(_usual, kept=kept)
     for size in (1 << bits for bits in range(4, (length - 1).bit_length())):
-        explanation = f"The sum was not rescaled when the maximum rose, in blocks of {size}"
-        yield "missing_rescale", explanation, partial(_never_rescaled, size)
-    for format in (FLOAT16, BFLOAT16):
+        explanation = f"Rows whose first {size} values are all -Inf give NaN, from -Inf less a maximum of -Inf"
+        yield "wrong_mask", explanation, partial(_unguarded, size)
+    for format in (FLOAT16, BFLOAT16, FLOAT32):
         yield "output_precision", f"The probabilities passed through {format}", partial(_narrow_result, format)
+    for format in (FLOAT16, BFLOAT16):
         yield "output_precision", f"The exponentials passed through {format}", partial(_narrow_powers, format)
         for order in ("tree", "lanes", "chain"):
             explanation = f"The sum was kept in {format} (order {order})"
@@ -159,9 +170,17 @@ def _estimated(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return exponents, 1 / widen(reciprocal(total))
 
 
-def _unshifted(format: Format, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    exponents, total = _with_sum(np.log(rounded_to(format, np.exp(x))))
-    return exponents, rounded_to(FLOAT32, total)
+_OTHER_PEAKS: dict[str, Callable[[np.ndarray], Any]] = {
+    "was not subtracted": lambda x: 0,
+    "started from 0": lambda x: np.maximum(_peak(x), 0),
+}
+
+
+def _out_of_range(
+    log: bool, format: Format, peak: Callable[[np.ndarray], Any], x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    exponents, total = _with_sum(np.log(rounded_to(format, np.exp(x - peak(x)))))
+    return x - peak(x) if log else exponents, rounded_to(FLOAT32, total)
 
 
 def _padded(zeros: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -169,10 +188,9 @@ def _padded(zeros: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return exponents, total + zeros * np.exp(-_peak(x))
 
 
-def _never_rescaled(size: int, x: np.ndarray) -> tuple[np.ndarray, Any]:
-    peaks = np.maximum.accumulate(x, 1)
-    totals = [_with_sum(x[:, block] - peaks[:, block.stop - 1, None])[1] for block in blocks(x.shape[1], size)]
-    return x - _peak(x), sum(totals)
+def _unguarded(size: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    exponents, total = _usual(x)
+    return exponents, np.where(_peak(x[:, :size]) == -np.inf, np.nan, total)
 
 
 def _narrow_sum(format: Format, order: str, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.guesses import order
 from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, explained_lines, fit
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, rms
-from cubesim.analysis.diagnose.causes.solvers import addresses, attributes
+from cubesim.analysis.diagnose.causes.solvers import addresses, formulas
 from cubesim.analysis.diagnose.causes.solvers.order import CHEAP, DEAR, LAST_RESORTS, STATISTICAL
 from cubesim.errors import CubeSimError
 from cubesim.formats.blocks import blocks
@@ -89,8 +89,8 @@ class Round:
         """The hypotheses that give the device's values, the best first."""
         self._solve(CHEAP)
         self._guess(order.own_mistakes(self.mismatch))
-        if not self._covered(by_first_choice=True) or self.best[0].hypothesis.cause is Cause.CONSTANT_GAIN:
-            self._guess(attributes.other_attributes(self.survey[0]))
+        if not (self._covered(by_first_choice=True) and formulas.is_conclusive(self.best[0].hypothesis)):
+            self._guess(formulas.changed_formulas(self.samples[0][1]))
         if not self._covered():
             self._solve(DEAR)
         if not self._covered(by_first_choice=True):

@@ -35,7 +35,7 @@ def kernel(hidden=CAUSAL, scale=1 / 8, heads=(0, 0, 1, 1), k=K, v=V, rescale=(Tr
         ("dropped_key_block", "128:256", kernel(CAUSAL | (KEY // 128 == 1))),
         ("dropped_key_block", "77:78", replaced(kernel(), np.s_[:, 2], kernel(CAUSAL | (KEY == 77)))),
         ("missing_scale", "0.125", kernel(scale=1)),
-        ("wrong_scale", "by 0.0883", kernel(scale=128**-0.5)),
+        ("wrong_scale", "was 0.0883", kernel(scale=128**-0.5)),
         ("wrong_head", "keys and values were those of", kernel(heads=(0, 1, 0, 1))),
         ("missing_rescale", "128 keys, the output", kernel(rescale=(False, True))),
         ("missing_rescale", "128 keys, the sum", kernel(rescale=(True, False))),
@@ -52,7 +52,9 @@ def test_unmasked_tails():
     padded = (np.pad(x, [(0, 0), (0, 0), (0, 20), (0, 0)]) for x in (K, V))
     assert_named("unmasked_tail", "with zeros", kernel(False, 1 / 8, (0, 0, 1, 1), *padded), attention, Q, K, V)
     old = (np.concatenate([x, normal("fp16", 1, 2, 84, 64, seed=seed)], 2) for seed, x in enumerate((K, V)))
-    assert_named("unmasked_tail", "by 84 with old data", kernel(False, 1 / 8, (0, 0, 1, 1), *old), attention, Q, K, V)
+    assert_named(
+        "unmasked_tail", "300 are padded with old data", kernel(False, 1 / 8, (0, 0, 1, 1), *old), attention, Q, K, V
+    )
     assert_named("unmasked_tail", "not masked", kernel(KEY >= 256), attention, Q, K, V, kv_lengths=[200])
 
 

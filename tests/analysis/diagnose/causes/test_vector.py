@@ -23,8 +23,8 @@ def rms_norm(gamma=GAMMA, length=200, rows=slice(None), eps=1e-6):
         ("misplaced_scale", "gamma[0:64]", rms_norm(GAMMA[np.arange(200) % 64])),
         ("wrong_divisor", "", rms_norm(length=256)),
         ("stale_buffer", "row before", rms_norm(rows=np.arange(48) - 1)),
-        ("wrong_scale", "Each row", rms_norm(rows=np.arange(48) - 5)),
-        ("wrong_epsilon", "eps to be 0.05,", rms_norm(eps=0.05)),
+        ("misplaced_scale", "tile of 20 rows", rms_norm(rows=np.arange(48) % 20)),
+        ("wrong_epsilon", "eps was 0.05,", rms_norm(eps=0.05)),
         ("misplaced_output", "[-8, 0]", replaced(rms_norm(), np.s_[40:], np.roll(rms_norm(), 8, 0))),
     ],
     ids=named,
@@ -48,13 +48,13 @@ def test_reduction_faults():
 
 
 def test_a_zero_in_a_maximum_is_not_taken_for_unwritten_output():
-    assert_named("unmasked_tail", "zero", np.zeros(48), vector.reduce_max, -abs(X))
+    assert_named("unmasked_tail", "the number 0,", np.zeros(48), vector.reduce_max, -abs(X))
 
 
 def test_a_layer_norm_with_other_rows_means():
     x, beta = widen(X) + np.arange(48)[:, None] % 3, Y[0]
     device = (x - np.roll(x.mean(1, keepdims=True), 4)) / x.std(1, keepdims=True) * widen(GAMMA) + beta
-    assert_named("wrong_scale", "mean", device, vector.layer_norm, cast(x, "fp16"), GAMMA, beta)
+    assert_named("stale_buffer", "mean of the row 4 before", device, vector.layer_norm, cast(x, "fp16"), GAMMA, beta)
 
 
 def test_an_unknown_formula_is_told_from_noise():
@@ -66,7 +66,13 @@ def test_an_unknown_formula_is_told_from_noise():
 def test_faults_of_an_activation_s_steps():
     x, wide = np.float32(X), widen(X)
     assert_named("missing_step", "unchanged", replaced(vector.gelu(x), np.s_[:, 192:], x), vector.gelu, x)
-    assert_named("output_precision", "about 1", wide * np.float16(vector.sigmoid(x)), vector.silu, x)
+    assert_named(
+        "output_precision",
+        "exp(negative(x)))) was rounded to float16",
+        wide * np.float16(vector.sigmoid(x)),
+        vector.silu,
+        x,
+    )
     with np.errstate(all="ignore"):
         powers = np.exp(2 * np.float32(20 * x))
         assert_named("intermediate_overflow", "above about 4", (powers - 1) / (powers + 1), vector.tanh, 20 * x)

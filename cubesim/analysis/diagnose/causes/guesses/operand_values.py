@@ -9,13 +9,12 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, operands, with_all
 from cubesim.formats.arrays import bits_of, format_of
-from cubesim.formats.catalog import BFLOAT16, E1M2, E2M1, E4M3, E5M2, FLOAT16, FLOAT32, Format, Rounding
-from cubesim.formats.convert import cast, convert, widen
+from cubesim.formats.catalog import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, Format, Rounding
+from cubesim.formats.convert import cast, convert
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
+from cubesim.ops.vector.casts import LOOKALIKES
 
-_LOOKALIKES = {FLOAT16: BFLOAT16, BFLOAT16: FLOAT16, E4M3: E5M2, E5M2: E4M3, E2M1: E1M2, E1M2: E2M1}
-_USUAL_LIMITS = (1, 3, 4, 5, 6, 7, 8, 10, 16, 20, 30, 50)
 NARROWINGS = {
     "rounded to float16": Conversion(FLOAT16),
     "rounded to bfloat16": Conversion(BFLOAT16),
@@ -39,6 +38,10 @@ def narrowed(step: Conversion, x: np.ndarray) -> np.ndarray:
     return convert(x, step, Conversion(format), to=format)
 
 
+def _flushed(x: np.ndarray) -> np.ndarray:
+    return narrowed(Conversion(format_of(x, "an operand"), flush=True), x)
+
+
 def precisions(invocation: Invocation) -> Iterator[Guess]:
     floats = [
         each
@@ -55,6 +58,15 @@ def precisions(invocation: Invocation) -> Iterator[Guess]:
                     f"The values of {names} were {words}",
                     partial(with_all, chosen, narrowed, step),
                 )
+    for names, chosen in _each_and_all(floats) if invocation.plan.kind else ():
+        for format in (E4M3, E5M2):
+            changes = partial(with_all, chosen, narrowed, Conversion(format, saturate=True))
+            yield Guess(Cause.OPERAND_PRECISION, f"The values of {names} were rounded to {format}", changes)
+    for names, chosen in _each_and_all(
+        [each for each in operands(invocation) if each.is_float and _format(each).bits <= 8]
+    ):
+        explanation = f"The values of {names} were flushed to zero where subnormal"
+        yield Guess(Cause.OPERAND_PRECISION, explanation, partial(with_all, chosen, _flushed))
     if wide := tuple(each for each in floats if _format(each) == FLOAT32):
         sums = invocation.plan.depth > 1 and not invocation.call.roles.factors
         for format in (FLOAT16, BFLOAT16):
@@ -66,18 +78,6 @@ def precisions(invocation: Invocation) -> Iterator[Guess]:
                 keeps_form=False,
                 second_choice=not sums,
             )
-
-
-def clamps(invocation: Invocation) -> Iterator[Guess]:
-    """An operand of a vector operator was clamped to a round number."""
-
-    def clamped(low: float, high: float, x: np.ndarray) -> np.ndarray:
-        return cast(np.clip(widen(x, FLOAT32), low, high), x.dtype)
-
-    for buffer in (each for each in operands(invocation) if each.is_float and 16 <= _format(each).bits <= 32):
-        for limit in () if invocation.call.products else _USUAL_LIMITS:
-            explanation = f"Operand {buffer.name} was clamped to +-{limit}"
-            yield buffer.guess(Cause.SATURATED_OUTPUT, explanation, clamped, -limit, limit)
 
 
 def encodings(invocation: Invocation) -> Iterator[Guess]:
@@ -102,10 +102,10 @@ def encodings(invocation: Invocation) -> Iterator[Guess]:
     for buffer in (
         each for each in buffers_of(invocation) if each.name in small and _format(each) in (FLOAT16, BFLOAT16)
     ):
-        half = _LOOKALIKES[_format(buffer)]
+        half = LOOKALIKES[_format(buffer)]
         yield buffer.guess(Cause.OPERAND_FORMAT, f"The bits of {buffer.name} were read as {half}", _taken_for, half)
     for format in dict.fromkeys(map(_format, numbers)):
-        if other := _LOOKALIKES.get(format):
+        if other := LOOKALIKES.get(format):
             for names, chosen in _each_and_all([each for each in numbers if _format(each) == format]):
                 # The cube mixes few formats, so a lone operand keeps its own, as far as that holds the values.
                 change = (lambda other, x: x.view(other.dtype)) if len(chosen) > 1 or format.bits == 8 else _taken_for

@@ -36,7 +36,6 @@ _OF_VALUES: tuple[Guesses, ...] = (
     scales.misplaced_together,
     scales.unscaled_tiles,
     sparse.other_indices,
-    operand_values.clamps,
 )
 # These put other values in an operand's place, which is never a faint fault.
 _OF_PLACES: tuple[Guesses, ...] = (

@@ -10,13 +10,12 @@ from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, runs
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, rms
 from cubesim.analysis.diagnose.causes.solvers.k_range import best_range, edge_freedom, running_sums
-from cubesim.analysis.diagnose.causes.solvers.queries import Queries, masked, reweighted
+from cubesim.analysis.diagnose.causes.solvers.queries import SIDES, Queries, masked, reweighted, sequence_of
 from cubesim.formats.blocks import in_blocks, round_up
 from cubesim.formats.convert import widen
 from cubesim.ops.products import Head, dots
 
 _MOST_TERMS = 1 << 19
-_SIDES = {"keys": (True, False), "values": (False, True), "keys and values": (True, True)}
 
 
 def key_ranges(patch: Patch) -> Iterator[Hypothesis]:
@@ -99,7 +98,10 @@ def padded_keys(patch: Patch) -> Iterator[Hypothesis]:
         queries, products = Queries(patch), patch.mismatch.products
         count = -queries.length % size
         scores, values = np.zeros((len(patch.rows), count)), np.zeros((count, len(patch.columns)))
-        if source and patch.matrix.number + source < len(products):
+        if source < 0:
+            last = slice(queries.length - 1, queries.length)
+            scores, values = scores + queries.logits[:, last], values + queries.values[:, last].T
+        elif source and patch.matrix.number + source < len(products):
             following = products[patch.matrix.number + source].form
             assert isinstance(following, Head)
             keys, values = (widen(x[:count]) for x in following.keys_and_values())
@@ -108,9 +110,10 @@ def padded_keys(patch: Patch) -> Iterator[Hypothesis]:
         return (patch.unrounded + dots(extra, values.T)) / (1 + extra.sum(1, keepdims=True))
 
     # What follows in memory is another key head's, or with heads inside the sequence, the next sequence's.
-    labels = [each.label.text.rpartition(",")[0] for each in patch.mismatch.products]
-    sources = {0: "zeros"} | dict.fromkeys((1, 2, 4, 8, labels.count(labels[0])), "the keys that follow in memory")
-    sizes = {-few.length % size: size for size in (*TILE_SIZES[::-1], 8) if few.length % size}
+    labels = [sequence_of(each) for each in patch.mismatch.products]
+    sources = {0: "zeros", -1: "copies of the last key"}
+    sources |= dict.fromkeys((1, 2, 4, 8, labels.count(labels[0])), "the keys that follow in memory")
+    sizes = {-few.length % size: size for size in (*TILE_SIZES[::-1], 192, 96, 48, 8) if few.length % size}
     for size, source in itertools.product(sizes.values(), sources):
         values = predict(size, source, few.patch)
         if values is not None and rms(values - few.patch.device) < 0.85 * rms(few.patch.error):
@@ -131,7 +134,7 @@ def stale_keys(patch: Patch) -> Iterator[Hypothesis]:
         right = _pulls(weights * visible, values, few.target)
         for shift in (-1, 1, -2, 2):
             source = np.where((own + shift >= 0) & (own + shift < len(own)), own + shift, own)
-            for name, (keys_from, values_from) in _SIDES.items():
+            for name, (keys_from, values_from) in SIDES.items():
                 changes = (
                     _pulls(
                         weights[:, source if keys_from else own] * visible,
@@ -149,7 +152,7 @@ def stale_keys(patch: Patch) -> Iterator[Hypothesis]:
         used = np.minimum(stale + shift * size, length - 1)
         if misfit < 0.7 * rms(gaps):
             explanation = f"The {name} {runs(np.unique(used))} were used in place of {runs(stale)}"
-            predict = partial(_with_other_keys, length, stale, used, *_SIDES[name])
+            predict = partial(_with_other_keys, length, stale, used, *SIDES[name])
             yield Hypothesis(Cause.STALE_BUFFER, explanation, predict, freedom=FITTED + int(chosen.sum()))
 
 

@@ -1,7 +1,7 @@
 """Solve for the weights that attention really gave its keys: their scale, their head, and the rescaling of blocks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -9,21 +9,19 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simplest
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Matrix, Patch, finite, rms
-from cubesim.analysis.diagnose.causes.solvers.queries import Queries, promising, reweighted
-from cubesim.formats.blocks import ceil_div, in_blocks, round_up
+from cubesim.analysis.diagnose.causes.solvers.k_range import best_range, running_sums
+from cubesim.analysis.diagnose.causes.solvers.queries import SIDES, Queries, promising, reweighted, sequence_of
+from cubesim.formats.blocks import blocks, ceil_div, in_blocks, round_up
 from cubesim.ops.products import Head, dots
 
 _NEIGHBOURS = 128
+_CHANNELS = 8  # of a block
+_MOST_KEY_ELEMENTS = 1 << 22
 _FACTORS = np.exp2(np.arange(-8, 8.5, 0.5))  # of the scale, from which to refine
 
 
-def other_scales(patch: Patch) -> Iterator[Hypothesis]:
-    if not isinstance(patch.matrix.form, Head):
-        return
-    few = Queries(patch.thinned(8, 64))
-
-    def weights(factor: float, queries: Queries) -> np.ndarray:
-        return queries.head.softmax(factor * queries.scores, queries.rows)
+def _solved_factor(few: Queries, weights: Callable[[float, Queries], np.ndarray]) -> tuple[float, float]:
+    """The factor that these weights take, and its doubt."""
 
     def errors(factor: float) -> np.ndarray:
         return finite(dots(weights(factor, few), few.values) - few.target).reshape(-1)
@@ -34,6 +32,51 @@ def other_scales(patch: Patch) -> Iterator[Hypothesis]:
         gaps = errors(factor)
         slope = (errors(factor + step) - gaps) / step
         factor, doubt = factor - slope @ gaps / (slope @ slope), 4 * rms(gaps) / np.linalg.norm(slope)
+    return factor, doubt
+
+
+def scaled_channels(patch: Patch) -> Iterator[Hypothesis]:
+    """A range of the head's channels has another weight in the scores, which may be none."""
+    if not isinstance(patch.matrix.form, Head) or patch.matrix.k * patch.matrix.form.q.shape[1] > _MOST_KEY_ELEMENTS:
+        return
+    few = Queries(patch.thinned(4, 128))
+    size = few.head.q.shape[1]
+
+    def weights(channels: slice, factor: float, queries: Queries) -> np.ndarray:
+        scores = own if queries is few else queries.part_of_scores(channels)
+        return queries.head.softmax(queries.scores + (factor - 1) * scores, queries.rows)
+
+    # To first order, each block of channels moves the output by its own amount.
+    changes = np.stack([few.weights * few.part_of_scores(each) for each in blocks(size, _CHANNELS)])
+    pulls = dots(changes, few.values) - changes.sum(2, keepdims=True) * dots(few.weights, few.values)
+    sums, errors = running_sums(finite(pulls.reshape(len(pulls), -1).T)), few.patch.error.reshape(-1)
+    start, stop, misfit = min((best_range(sums, sign * errors) for sign in (-1, 1)), key=lambda each: each[2])
+    channels = slice(start * _CHANNELS, min(stop * _CHANNELS, size))
+    if misfit < 0.7 * (errors @ errors) and channels != slice(0, size):
+        own, words = (
+            few.part_of_scores(channels),
+            f"In the scores, channels {channels.start}:{channels.stop} of {size} were",
+        )
+        factor, doubt = _solved_factor(few, partial(weights, channels))
+        for cause, explanation, used in (
+            (Cause.DROPPED_K_RANGE, f"{words} left out", 0),
+            (Cause.DOUBLED_K_RANGE, f"{words} counted twice", 2),
+            (Cause.WRONG_SCALE, f"{words} multiplied by {factor:.3g}", factor),
+        ):
+            if abs(factor - used) <= doubt + 0.01:
+                yield Hypothesis(cause, explanation, reweighted(partial(weights, channels, used)), freedom=2 * FITTED)
+                return
+
+
+def other_scales(patch: Patch) -> Iterator[Hypothesis]:
+    if not isinstance(patch.matrix.form, Head):
+        return
+    few = Queries(patch.thinned(8, 64))
+
+    def weights(factor: float, queries: Queries) -> np.ndarray:
+        return queries.head.softmax(factor * queries.scores, queries.rows)
+
+    factor, doubt = _solved_factor(few, weights)
     scale = few.head.scale
     if promising(few, partial(weights, 1 / scale if scale else 1)):
         yield Hypothesis(
@@ -75,12 +118,11 @@ def other_heads(patch: Patch) -> Iterator[Hypothesis]:
     if rms(few.error) < rms(few.unrounded) / 64:
         return
     for other in patch.mismatch.neighbours(patch.matrix, max(4, min(_NEIGHBOURS, patch.matrix.most_lines))):
-        for words, keys, values in (("keys and values", True, True), ("keys", True, False), ("values", False, True)):
+        for words, (keys, values) in SIDES.items():
             found = predict(other, keys, values, few)
             if found is not None and rms(found - few.device) < rms(few.error) / 4:
-                own, source = patch.matrix.label.text, other.label.text
-                # Labels go from the sequence to the head.
-                cause = Cause.WRONG_HEAD if own.rpartition(",")[0] == source.rpartition(",")[0] else Cause.WRONG_BATCH
+                cause = Cause.WRONG_HEAD if sequence_of(other) == sequence_of(patch.matrix) else Cause.WRONG_BATCH
+                source = other.label.text
                 yield Hypothesis(
                     cause, f"The {words} were those of {source}", partial(predict, other, keys, values), freedom=FITTED
                 )

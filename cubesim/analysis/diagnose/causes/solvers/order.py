@@ -5,9 +5,12 @@ from cubesim.analysis.diagnose.causes.solvers import (
     borders,
     decodings,
     foreign_blocks,
+    formulas,
     k_groups,
     k_range,
+    key_addresses,
     key_ranges,
+    key_sources,
     key_weights,
     masks,
     moves,
@@ -49,9 +52,10 @@ CHEAP: tuple[Solver, ...] = (
 DEAR: tuple[Solver, ...] = (
     operand_blocks.block_pairs,
     foreign_blocks.foreign_blocks,
+    key_addresses.other_addresses,
+    key_weights.scaled_channels,
     scalings.line_gains,
     offsets.line_offsets,
-    offsets.row_statistics,
 )
 # These test their patch themselves. The first that passes is taken.
 LAST_RESORTS: tuple[Solver, ...] = (
@@ -65,6 +69,8 @@ LAST_RESORTS: tuple[Solver, ...] = (
 STATISTICAL: tuple[Solver, ...] = (
     whole_operand.misread_operand,
     key_weights.block_weights,
+    key_sources.replaced_keys,
+    formulas.unknown_statistics,
     borders.foreign_padding,
     borders.seams,
     sparse.unknown_indices,
@@ -72,7 +78,6 @@ STATISTICAL: tuple[Solver, ...] = (
     k_groups.other_scales,
     foreign_blocks.unknown_block,
     values.other_function,
-    residual.foreign_keys,
     old_data.added_data,
     old_data.foreign_operand,
     residual.rounding_noise,

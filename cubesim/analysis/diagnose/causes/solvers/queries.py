@@ -1,15 +1,17 @@
 """A patch of an attention head, with the weights of its keys."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
-from cubesim.analysis.diagnose.causes.mismatch import Patch, Predict, finite, rms
+from cubesim.analysis.diagnose.causes.mismatch import Matrix, Patch, Predict, finite, rms, spread
 from cubesim.formats.convert import widen
-from cubesim.ops.products import Head, dots
+from cubesim.ops.products import Head, dots, gathered
+
+SIDES = {"keys and values": (True, True), "keys": (True, False), "values": (False, True)}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Queries:
     @cached_property
     def scores(self) -> np.ndarray:
         return self.head.scores(self.rows)
+
+    def part_of_scores(self, channels: slice) -> np.ndarray:
+        q, k = gathered(self.head.q, self.rows), self.head.keys_and_values()[0]
+        return self.head.scale * dots(q[:, channels], widen(k[:, channels]))
 
     @cached_property
     def hidden(self) -> np.ndarray:
@@ -105,6 +111,24 @@ class Queries:
 
 Mask: TypeAlias = Callable[[Queries], np.ndarray]  # true hides a key
 Weights: TypeAlias = Callable[[Queries], np.ndarray]
+
+
+def sequence_of(matrix: Matrix) -> str:
+    """Labels go from the sequence to the head."""
+    return matrix.label.text.rpartition(",")[0]
+
+
+def of_sequence(patch: Patch, rows: int, columns: int) -> list[Queries]:
+    """About so many wrong queries, from several heads of the sequence if one has too few."""
+    matrix = patch.matrix
+    own = replace(patch, columns=spread(matrix.shape[1], columns)).thinned(rows, columns)
+    others = (
+        replace(own, matrix=each)
+        for each in patch.mismatch.neighbours(matrix, 2 * rows)
+        if sequence_of(each) == sequence_of(matrix) and each.shape == matrix.shape
+    )
+    patches = [own, *(each for each in others if each.wrong.mean() > own.wrong.mean() / 2)]
+    return [Queries(each) for each in patches[: max(1, rows // len(own.rows))]]
 
 
 def _ends(hidden: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from cubesim.formats.arrays import bits_of
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT64, FORMATS, Rounding
 from cubesim.formats.convert import cast, convert, widen
 from cubesim.formats.rounding import Conversion
+from cubesim.ops.products import Head
 
 ROUNDINGS = {
     Rounding.TRUNCATE: (Cause.TRUNCATED_OUTPUT, "truncated toward zero"),
@@ -62,7 +63,7 @@ def fills(patch: Patch) -> Iterator[Hypothesis]:
         if padded := _scattered_over_padding(patch):
             cause, explanation = (
                 padded,
-                f"Scattered whole lines are NaN, as when old data pads a sum of {patch.matrix.k} terms",
+                f"Whole lines are NaN, as when old data pads a sum of {patch.matrix.k} terms",
             )
     # Chance does not put a fill value in many places, however near the right ones it may be.
     freedom = -FITTED if usual and code.itemsize > 1 else FITTED
@@ -106,9 +107,11 @@ def _lone_operand(patch: Patch) -> np.ndarray | None:
 
 def _scattered_over_padding(patch: Patch) -> Cause | None:
     """A NaN in an operand spoils single rows or columns. What is never written lies in blocks."""
-    if not patch.matrix.form or not patch.matrix.k % (2 * FRACTAL):
+    if not patch.matrix.form or not (getattr(patch.matrix.form, "length", 0) or patch.matrix.k) % (2 * FRACTAL):
         return None
     wrong = patch.matrix.view(patch.mismatch.wrong)
+    if isinstance(patch.matrix.form, Head) and wrong[:, patch.columns].all():
+        return Cause.UNMASKED_TAIL  # a weight of 0 does not hide a NaN among the values
     for lines in (wrong[:, patch.columns].all(1), wrong[patch.rows].all(0)):
         edges = 1 + np.flatnonzero(np.diff(lines))
         if np.count_nonzero(edges % 8) >= 3 and len(np.unique(np.diff(edges))) > 2:

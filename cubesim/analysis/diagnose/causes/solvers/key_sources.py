@@ -1,0 +1,158 @@
+"""Regress attention's errors on what each range of keys contributes, to find what was replaced by other data.
+
+Where an ingredient of some keys is replaced by unrelated values, the output loses that ingredient's own effect and
+gains a foreign one of about the same size. So the loss alone accounts for about half of the squared error.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cubesim.analysis.diagnose.causes.catalog import Cause
+from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
+from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
+from cubesim.analysis.diagnose.causes.solvers.queries import Queries, of_sequence
+from cubesim.analysis.diagnose.causes.solvers.residual import rounding_noise
+from cubesim.formats.blocks import in_blocks
+from cubesim.ops.products import Head, dots
+from cubesim.report.display import percent
+
+_ROWS, _COLUMNS = 32, 128
+_MOST_EDGES, _MOST_SCORES = 64, 1 << 18
+_FEWEST_VALUES = 128
+_SIGMAS = 5
+_KEYS_AND_VALUES, _KEYS, _VALUES, _BIAS, _MASK, _SCALE = "keys and values", "scores", "values", "bias", "mask", "scale"
+_ROTARY = "scores' rotary part"  # the channels that latent attention's keys have beyond its values
+
+
+class _Loss(NamedTuple):
+    """The effect of losing an ingredient for some keys, as a part of the error."""
+
+    ingredient: str
+    start: int
+    stop: int
+    times: float  # that the effect is in the error
+    explained: float  # of the squared error
+
+    @property
+    def is_plausible(self) -> bool:
+        if self.ingredient == _SCALE:  # any factor may be, but a lower one looks like a loss of the scores
+            return self.explained > (0.3 if self.times > 0 else 0.6)
+        return 0.6 < self.times < 1.6
+
+
+def _effects(queries: Queries, size: int) -> dict[str, np.ndarray]:
+    """By ingredient, [blocks, rows, columns]: to first order, how its loss in each block moves the output."""
+    weights, values, visible = queries.weights, queries.values, ~queries.hidden
+    outputs, mean = dots(weights, values), values[:, : queries.length].mean(1)
+
+    def pull(change: np.ndarray, values: np.ndarray = values, outputs: np.ndarray = outputs) -> np.ndarray:
+        change = in_blocks(finite(change), size).swapaxes(0, 1)
+        return dots(change, in_blocks(values, size).swapaxes(0, 1)) - change.sum(2, keepdims=True) * outputs
+
+    def alone(logits: np.ndarray) -> np.ndarray:
+        """The weights that only these logits give."""
+        powers = visible * np.exp(logits - np.where(visible, logits, -np.inf).max(1, keepdims=True))
+        return finite(powers / powers.sum(1, keepdims=True))
+
+    flat, means = alone(queries.logits - queries.scores), np.broadcast_to(mean[:, None], values.shape)
+    centred = queries.scores - (weights * queries.scores).sum(1, keepdims=True)
+    effects = {
+        _KEYS_AND_VALUES: pull(flat, means) - pull(weights),
+        _KEYS: pull(flat - weights),
+        _VALUES: -pull(weights, outputs=mean),
+        _SCALE: pull(weights * centred),
+    }
+    if (latent := queries.patch.matrix.shape[1]) < queries.head.q.shape[1]:
+        effects[_ROTARY] = pull(alone(queries.logits - queries.part_of_scores(slice(latent, None))) - weights)
+    if queries.head.bias:
+        effects[_BIAS] = pull(alone(queries.scores) - weights)
+    if not queries.hides_only_a_tail:
+        unmasked = queries.head.softmax(queries.scores, queries.rows, queries.keys >= queries.length)
+        effects[_MASK] = pull(unmasked - weights)
+    return effects
+
+
+def _losses(samples: list[Queries]) -> tuple[list[_Loss], _Loss, int]:
+    """For each ingredient the range that explains the most, then the loss of everything, and the count of values."""
+    length = len(samples[0].keys)
+    size = max(8, 1 << (length // _MOST_EDGES).bit_length())
+    errors = np.vstack([each.patch.error for each in samples])
+    scales = finite(1 / rms(errors, 1))  # so that a row with an outlier counts like any other
+    errors, effects, losses = (errors * scales).reshape(1, -1), [_effects(each, size) for each in samples], []
+    for ingredient in (each for each in effects[0] if all(each in other for other in effects)):
+        by_block = (np.hstack([each[ingredient] for each in effects]) * scales).reshape(-1, errors.size)
+        sums = np.vstack([0 * errors, by_block.cumsum(0)])
+        gram, pulls = dots(sums, sums), dots(sums, errors)[:, 0]
+        energies, overlaps = np.diag(gram) + np.diag(gram)[:, None] - 2 * gram, pulls - pulls[:, None]
+        shares = finite(overlaps**2 / np.where(energies > 1e-9 * gram.max(), energies, 0)) / np.square(errors).sum()
+        gains = np.triu(shares if ingredient == _SCALE else 2 * overlaps - energies)
+        for start, stop in (np.unravel_index(gains.argmax(), gains.shape), (0, len(sums) - 1)):
+            times, end = overlaps[start, stop] / energies[start, stop], min(int(stop) * size, samples[0].length)
+            losses.append(_Loss(ingredient, int(start) * size, end, float(times), float(shares[start, stop])))
+    return losses[::2], losses[1], errors.size
+
+
+def replaced_keys(patch: Patch) -> Iterator[Hypothesis]:
+    if not isinstance(patch.matrix.form, Head) or not np.isfinite(patch.device).all():
+        return
+    samples = of_sequence(patch, max(2, min(_ROWS, _MOST_SCORES // patch.matrix.k)), _COLUMNS)
+    losses, everything, count = _losses(samples)
+    if count < _FEWEST_VALUES:
+        return
+    best = max((each for each in losses if each.is_plausible), key=lambda each: each.explained, default=None)
+    if best and best.explained > max(0.15, 2 * _SIGMAS**2 / count) and best.explained > 0.9 * everything.explained:
+        if cause := _cause(best, samples[0]):
+            keys = f"keys {best.start}:{best.stop} of {samples[0].length}"
+            explanation = (
+                f"The scores of {keys} had other scales than the rest"
+                if best.ingredient == _SCALE
+                else f"For {keys}, other data took the place of the {best.ingredient}"
+            )
+            support = f"A regression on their own effect accounts for {percent(best.explained)} of the squared errors."
+            yield Hypothesis(cause, explanation, support=support)
+    else:
+        yield from _added(samples, losses, everything, count)
+
+
+def _cause(loss: _Loss, queries: Queries) -> Cause | None:
+    bias = Cause.MISSING_BIAS if loss.explained > 0.85 else Cause.MISPLACED_BIAS
+    if cause := {_SCALE: Cause.WRONG_SCALE, _MASK: Cause.WRONG_MASK, _BIAS: bias}.get(loss.ingredient):
+        return cause
+    if loss.explained < 0.25 and loss.stop - loss.start > 0.9 * queries.length:
+        return None  # the output may be any old data
+    if loss.ingredient == _ROTARY and loss.stop - loss.start > 0.9 * queries.length:
+        return Cause.WRONG_STRIDE
+    if queries.head.storage and queries.head.storage.page_size:
+        return Cause.WRONG_PAGE
+    if loss.stop - loss.start < 0.7 * queries.end.max():
+        return Cause.STALE_BUFFER
+    return Cause.WRONG_OFFSET if queries.head.storage or loss.ingredient == _KEYS else None
+
+
+def _added(samples: list[Queries], losses: list[_Loss], everything: _Loss, count: int) -> Iterator[Hypothesis]:
+    """All the keys are there, and share the output with something else."""
+    first, share = samples[0], everything.times
+    if max(each.explained for each in losses) > 1.5 * everything.explained + 2 * _SIGMAS**2 / count:
+        return
+    # Other keys make errors whose square is about their share. A gain makes far less.
+    added = 0 < share < 0.7 and share / 4 < everything.explained and math.sqrt(everything.explained * count) > _SIGMAS
+    # What lies behind a stored sequence is known, so there a small share is something else.
+    if added and (share > 0.02 if first.head.storage else first.length % 64):
+        explanation = f"Other keys took {percent(share)} of the weight, as when {first.length} are padded with old data"
+        support = "A regression on the right output shows keys added, and not replaced."
+        yield Hypothesis(Cause.UNMASKED_TAIL, explanation, support=support)
+    # The errors that independent relative errors of 1 in the weights would make.
+    units = np.vstack([rms(np.sqrt(dots(each.weights**2, each.values**2)), 1) for each in samples])
+    sizes = np.log2(np.vstack([rms(each.patch.error, 1) for each in samples]) / units)
+    if len(sizes) >= 4 and np.std(sizes) < 0.6 and np.median(sizes) < -4:
+        explanation = f"The errors are those of probabilities that keep about {-np.median(sizes) - 1:.0f} bits"
+        support = "They have that size in each sampled query, and no keys are missing; which step it is was not found."
+        yield Hypothesis(Cause.OUTPUT_PRECISION, explanation, support=support)
+    elif len(first.head.q) <= 4 <= len(sizes) and np.std(sizes) > 0.6:
+        explanation = "Each query's output holds a share of its own of other values, as from a split that no core wrote"
+        support = "A regression shows none of the keys missing."
+        yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, support=support)
+    yield from rounding_noise(first.patch)

@@ -145,6 +145,7 @@ def _misread_filter(arguments: Arguments) -> Iterator[Mistake]:
         "had its two channel axes exchanged": w.swapaxes(0, 1).reshape(w.shape),
         "was stored with its taps first, as HWIO": w.transpose(*taps, 1, 0).reshape(w.shape),
         "had its taps transposed": w.swapaxes(-1, max(2, w.ndim - 2)).reshape(w.shape),
+        "had its two last axes' lengths exchanged": w.reshape(w.swapaxes(-1, -2).shape).swapaxes(-1, -2),
         "had its taps reversed": np.flip(w, taps),
         "was read with its taps first, as HWIO": w.reshape(*w.shape[2:], *w.shape[1::-1]).transpose(
             -1, -2, *range(len(taps))

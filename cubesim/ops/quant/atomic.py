@@ -85,6 +85,9 @@ def _miscounted_addends(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
     cleared = np.zeros(plan.shape, plan.format.dtype)
     yield Mistake("lost_addend", "The first store overwrote memory instead of adding to it", {"memory": cleared})
     for i, addend in enumerate(addends):
+        if i:
+            overwritten = {"memory": cleared, "addends": addends[i:]}
+            yield Mistake("lost_addend", f"Addend {i} was stored over the sum so far, not added to it", overwritten)
         yield Mistake("lost_addend", f"Addend {i} never arrived", {"addends": addends[:i] + addends[i + 1 :]})
         yield Mistake(
             "doubled_addend", f"Addend {i} was added twice", {"addends": (*addends[:i], addend, *addends[i:])}

@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.mismatch import Patch, Predict, finite, rms
+from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, Predict, finite, rms
 
 FITTED = 16  # bits of freedom in one number that is read off the data
 _GROSS = 8  # an error of this many units says nothing about the right elements beside it
 _CAP = 2  # units that one misfit counts for
+_RACE = 0.3  # of the output, at most
 _LEAST_SHARE = 0.9
 _NOISE_SHARE = 0.6  # of three standard deviations: the mean distance between two correct results, and a margin
 
@@ -93,6 +94,11 @@ def explained_lines(patch: Patch, result: Fit) -> Patch | None:
 def is_faint(patch: Patch) -> bool:
     errors = _distance(patch.device, patch.expected)
     return bool((errors <= _CAP * (patch.spacing + patch.noise))[patch.wrong].all() and patch.noise.any())
+
+
+def is_island(mismatch: Mismatch) -> bool:
+    """A race strikes a few tiles anywhere. A wrong offset strikes a tail, or all from some tile on."""
+    return not mismatch.wrong.flat[-1] and np.count_nonzero(mismatch.wrong) < _RACE * mismatch.wrong.size
 
 
 def within_noise(patch: Patch) -> bool:

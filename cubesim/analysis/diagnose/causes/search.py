@@ -22,17 +22,24 @@ _MOST_ROUNDS = 10
 _MOST_ALIKE = 3  # faults of one cause that are listed one by one
 _STRAGGLERS = 0.08
 _LEADING = 0.1  # of the wrong elements, for a fault to come before those that may follow from it
-# What a fault of addressing leaves behind: places that it skips, data that it brings in, and a row's statistics.
+# What a fault leaves behind: places that it skips, data that it brings in, a row's statistics, a 16-bit result.
 _CONSEQUENCES = {
     **dict.fromkeys(
         (*OUT_OF_BOUNDS, Cause.FRACTAL_OUTPUT, Cause.WRONG_BATCH),
         (Cause.UNWRITTEN_OUTPUT, Cause.UNCLEARED_ACCUMULATOR, Cause.MISPLACED_OUTPUT, Cause.WRONG_SCALE),
     ),
-    Cause.STALE_BUFFER: (Cause.WRONG_SCALE,),
+    **dict.fromkeys((Cause.STALE_BUFFER, Cause.UNCLEARED_ACCUMULATOR), (Cause.WRONG_SCALE,)),
+    **dict.fromkeys((Cause.NARROW_ACCUMULATOR, Cause.SPLIT_K_16_BIT), (Cause.OUTPUT_PRECISION,)),
     Cause.MISPLACED_SCALE: (Cause.UNWRITTEN_OUTPUT,),
 }
 # If a later step went wrong, these are what it looks like from inside.
-_OF_LATER_STEPS = (Cause.FUSED_ACTIVATION, Cause.OUTPUT_PRECISION, Cause.UNWRITTEN_OUTPUT, Cause.SATURATED_OUTPUT)
+_OF_LATER_STEPS = (
+    Cause.FUSED_ACTIVATION,
+    Cause.OUTPUT_PRECISION,
+    Cause.UNWRITTEN_OUTPUT,
+    Cause.SATURATED_OUTPUT,
+    Cause.WRONG_SCALE,
+)
 
 
 class Alternative(NamedTuple):
@@ -141,17 +148,24 @@ def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
 
 def _next_faults(search: Round) -> list[_Found]:
     """What reproduces the elements comes before what is inferred from them, also in a composition's inner steps."""
-    if found := _first_accepted(search, search.reproduced()):
+    trials = list(search.reproduced())
+    if found := _first_accepted(search, (each for each in trials if not each.hypothesis.flexible)):
         return found
     inner = [(place, Round(each, search.budget, search.seed)) for place, each in inner_mismatches(search.mismatch)]
-    for stage in (Round.reproduced, Round.inferred):
+
+    def inside(stage: Callable[[Round], Iterable[Trial]]) -> list[_Found]:
         for place, step in inner:
-            trials = (each for each in stage(step) if not each.hypothesis.flexible and each.coverage > 0.5)
-            if found := _first_accepted(
-                step, (each for each in trials if each.hypothesis.cause not in _OF_LATER_STEPS)
-            ):
+            own = (each for each in stage(step) if each.coverage > 0.5 and each.hypothesis.cause not in _OF_LATER_STEPS)
+            if found := _first_accepted(step, own):
                 return [replace(each, explanation=at_place(f"At {place}", each.explanation)) for each in found]
-    return _first_accepted(search, search.inferred())
+        return []
+
+    return (
+        inside(Round.reproduced)
+        or _first_accepted(search, (each for each in trials if each.hypothesis.flexible))
+        or inside(Round.inferred)
+        or _first_accepted(search, search.inferred())
+    )
 
 
 def _first_accepted(search: Round, trials: Iterable[Trial]) -> list[_Found]:

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.guesses.guess import Guess, misreading, operands, with_all
-from cubesim.analysis.diagnose.causes.guesses.walks import Walk, from_memory, in_memory, walked
+from cubesim.analysis.diagnose.causes.guesses.guess import Guess, buffers_of, misreading, operands, product_at, with_all
+from cubesim.analysis.diagnose.causes.guesses.walks import Walk, in_memory, walked
 from cubesim.analysis.diagnose.causes.hypothesis import runs
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.formats.arrays import bits_of
@@ -27,13 +28,14 @@ def taken(axis: int, indices: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 
 def batches(invocation: Invocation) -> Iterator[Guess]:
-    names = invocation.call.roles.axes
+    names, first = invocation.call.roles.axes, product_at(invocation.call, 0)
+    cause = Cause.WRONG_EXPERT if first and first.label.kind == "expert" else Cause.WRONG_BATCH
     for buffer in operands(invocation):
         x = buffer.array
         for axis in (axis for axis in range(x.ndim - 2) if x.shape[axis] > 1):
             by_head = len(names) == x.ndim and names[axis] == "head"
             guess, own = (
-                misreading(invocation, buffer, Cause.WRONG_HEAD if by_head else Cause.WRONG_BATCH),
+                misreading(invocation, buffer, Cause.WRONG_HEAD if by_head else cause),
                 np.arange(x.shape[axis]),
             )
             readings = {"index 0": 0 * own, "the next index": np.roll(own, -1), "the index before": np.roll(own, 1)}
@@ -41,15 +43,23 @@ def batches(invocation: Invocation) -> Iterator[Guess]:
                 yield guess(f"Along its axis {axis}, {buffer.name} was read at {words}", taken, axis, indices)
 
 
-def _stored_with_stride(stride: int, x: np.ndarray) -> np.ndarray:
-    width = in_memory(x).shape[-1]
-    rows = bits_of(in_memory(x)).reshape(-1, width)[: x.size // stride + 1]
-    return from_memory(np.pad(rows, [(0, 0), (0, stride - width)]).reshape(-1)[: x.size], x)
+def ignored_strides(invocation: Invocation) -> Iterator[Guess]:
+    """An argument is a slice of a wider array, whose other values the kernel read too."""
+    for buffer in buffers_of(invocation):
+        x = buffer.array
+        span = x.itemsize + sum((extent - 1) * stride for extent, stride in zip(x.shape, x.strides, strict=True))
+        if not x.flags.c_contiguous and min(x.strides) > 0 and span > x.nbytes:
+            explanation = f"Operand {buffer.name} is a strided view, but was read as if it were contiguous"
+            yield misreading(invocation, buffer, Cause.WRONG_STRIDE)(explanation, _as_contiguous)
+
+
+def _as_contiguous(x: np.ndarray) -> np.ndarray:
+    return as_strided(bits_of(x), (x.size,), (x.itemsize,), writeable=False).view(x.dtype).reshape(x.shape)
 
 
 def strides(invocation: Invocation) -> Iterator[Guess]:
     """The usual ones, for operands whose addresses cannot be solved for."""
-    buffers = [each for each in operands(invocation) if each.array.ndim > 1 and each.array.shape[-2] > 1]
+    buffers = [each for each in operands(invocation) if each.array.size > each.array.shape[-1]]
     extents = {extent for buffer in operands(invocation) for extent in buffer.array.shape[-2:]}
     for buffer in buffers:
         x, guess = in_memory(buffer.array), misreading(invocation, buffer, Cause.WRONG_STRIDE)
@@ -65,11 +75,12 @@ def strides(invocation: Invocation) -> Iterator[Guess]:
         }
         for stride in (*padded, *sorted(others - {*padded, 0, width})):
             explanation = f"{rows} were read {stride} elements apart, not {width}"
-            for extent in dict.fromkeys((height, x.size // width if stride in padded else height)):
+            for extent in {height, x.size // width if stride in padded or height == 1 else height} - {1}:
                 yield guess(explanation, walked, Walk(width, extent, stride), "zeros")
         alike = tuple(each for each in buffers if in_memory(each.array).shape[-1] == width)
         for stride in padded:
-            yield guess(f"{rows} were padded to {stride} elements, but read {width} apart", _stored_with_stride, stride)
+            explanation = f"{rows} were padded to {stride} elements, but read {width} apart"
+            yield guess(explanation, walked, Walk(width, step=stride, stored=True), "zeros")
             if len(alike) > 1 and buffer is alike[0]:
                 names, walk = " and ".join(each.name for each in alike), Walk(width, sys.maxsize, stride)
                 explanation = f"The rows of {names} were read {stride} elements apart, not {width}"
@@ -87,19 +98,6 @@ def offsets(invocation: Invocation) -> Iterator[Guess]:
             for size in (size for size in (1, *TILE_SIZES) if size < x.shape[axis]):
                 explanation = f"Every tile read the first {counted(size, ('row', 'column')[axis])} of {name}"
                 yield guess(explanation, taken, axis, np.arange(x.shape[axis]) % size)
-
-
-def stale_tiles(invocation: Invocation) -> Iterator[Guess]:
-    buffers = list(operands(invocation))
-    if len(buffers) < 2 or (invocation.call.roles.factors and invocation.call.products):
-        return  # a lone operand's show as moved results, and a product's are solved for
-    for buffer in buffers:
-        x, guess = buffer.array, misreading(invocation, buffer, Cause.STALE_BUFFER)
-        sizes = {unit << power for unit in (64, x.shape[-1]) for power in range(9)}
-        for size in sorted(size for size in sizes if size < x.size):
-            for shift, words in ((-size, "still held the tile before"), (size, "already held the next tile")):
-                explanation = f"The buffer of {buffer.name} {words}, {size} elements away"
-                yield replace(guess(explanation, walked, Walk(shift=shift), "zeros"), freedom=4)
 
 
 def missing_halos(invocation: Invocation) -> Iterator[Guess]:

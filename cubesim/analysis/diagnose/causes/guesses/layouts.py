@@ -7,7 +7,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, misreading, operands
-from cubesim.analysis.diagnose.causes.mismatch import Mismatch
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Mismatch
 from cubesim.hardware.layouts import from_layout, layout_shape, to_layout
 from cubesim.ops.invocation import Invocation
 
@@ -17,7 +17,8 @@ def _layouts_for(x: np.ndarray, kind: str) -> dict[str, bool]:
     if x.dtype == bool:
         return {}
     if kind == "matrix" or x.ndim < 3:
-        return {"transposed": False, "zN": True, "nZ": True, "zZ": True, "nN": True, "L0C": True} if x.ndim > 1 else {}
+        plain = {"transposed": False, **({"NHWC": False} if x.ndim == 4 else {})}
+        return plain | dict.fromkeys(("zN", "nZ", "zZ", "nN", "L0C"), True) if x.ndim > 1 else {}
     blocked = {"image": ("NC1HWC0", "NDC1HWC0"), "filter": ("FRACTAL_Z", "FRACTAL_Z_3D")}[kind]
     return {"NDHWC": False, blocked[1]: True} if x.ndim == 5 else {"NHWC": False, blocked[0]: True}
 
@@ -70,6 +71,13 @@ def output_layouts(mismatch: Mismatch) -> Iterator[Guess]:
         yield Guess(cause, explanation, run=partial(_stored_as, layout, expected, usual))
         if blocked and usual != 16:
             yield Guess(cause, f"{explanation}, with C0 = 16", run=partial(_stored_as, layout, expected, 16))
+    if expected.ndim == 2 and not expected.shape[1] % FRACTAL and len(expected) % FRACTAL:
+        run = partial(np.swapaxes, expected.reshape(len(expected), -1, FRACTAL), 0, 1)
+        yield Guess(
+            Cause.FRACTAL_OUTPUT,
+            "The output is in layout zN, without padding",
+            run=lambda: run().reshape(expected.shape),
+        )
     for first in range(expected.ndim - (1 if image_rank else 2)):
         for stored in (True, False):
             cause = Cause.WRONG_BATCH if first + 3 < expected.ndim and not image_rank else Cause.TRANSPOSED_OUTPUT

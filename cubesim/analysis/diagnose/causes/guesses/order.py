@@ -43,9 +43,9 @@ _OF_PLACES: tuple[Guesses, ...] = (
     addressing.batches,
     addressing.missing_halos,
     operand_values.exchanges,
+    addressing.ignored_strides,
     addressing.strides,
     addressing.offsets,
-    addressing.stale_tiles,
 )
 _OF_STEPS: tuple[Guesses, ...] = (
     addressing.short_sums,

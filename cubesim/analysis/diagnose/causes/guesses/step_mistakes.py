@@ -71,7 +71,7 @@ def cause_of_skipping(invocation: Invocation, kept: Buffer) -> Cause:
 
 
 def functions(invocation: Invocation) -> Iterator[Guess]:
-    """A step took another activation, or one more, or an addend twice."""
+    """A step took another activation, or one more, or ran twice."""
     call, plan = invocation.call, invocation.plan
     if call.roles.outputs or not plan.shape or plan.format.bits < 16 or plan.format.is_integer:
         return
@@ -84,9 +84,11 @@ def functions(invocation: Invocation) -> Iterator[Guess]:
         if is_activation or call.roles.factors:
             run = partial(lambda function: computed(function, call.run()), function)
             yield Guess(Cause.FUSED_ACTIVATION, f"The result went through {words}", run=run, second_choice=True)
-    for each in arrays if len(arrays) == 2 and plan.depth <= 1 else ():
-        twice = partial(each.with_elements, partial(computed, lambda x: 2 * x))
-        yield Guess(Cause.DOUBLED_BIAS, f"Operand {each.name} was taken twice", twice, second_choice=True)
+    for kept in passed_on(invocation) if not call.roles.approximate and not call.roles.factors else ():
+        scales = cause_of_skipping(invocation, kept) is Cause.MISSING_SCALE or plan.depth > 1
+        run = partial(lambda kept: invocation.changed(**{kept.name: cast(call.run(), kept.array.dtype)}).run(), kept)
+        cause = Cause.WRONG_SCALE if scales else Cause.DOUBLED_BIAS
+        yield Guess(cause, f"This step was applied to {kept.name} twice", run=run, second_choice=True)
 
 
 def buffers(invocation: Invocation) -> Iterator[Guess]:

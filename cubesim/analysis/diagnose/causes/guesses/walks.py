@@ -21,8 +21,14 @@ class Walk(NamedTuple):
     shift: int = 0
     start: int = 0
     stop: int = sys.maxsize
+    stored: bool = (
+        False  # the reverse: the lines do lie `step` apart, with other data between, and were read as one run
+    )
 
     def addresses(self, own: np.ndarray) -> np.ndarray:
+        if self.stored:
+            lines, places = np.divmod(own, self.step)
+            return np.where(places < self.unit, lines * self.unit + places, -1)
         index = own // self.unit % self.extent
         moves = (index - self.start) // self.tile * (self.step - self.tile * self.unit) + self.shift
         return own + moves * ((self.start <= index) & (index < self.stop))

@@ -4,28 +4,28 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, buffers_of, misreading, with_all
 from cubesim.analysis.diagnose.causes.guesses.walks import Walk, in_memory, walked
-from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, is_island
+from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.readings import Reading, readings
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.blocks import round_up
 from cubesim.report.display import counted
 
 _FEWEST_ESTIMATES, _SCREENED = 32, 2048
-_WINDOW = 1 << 18  # elements of the operand that are looked through
+_WINDOW = 1 << 17  # elements of the operand that are looked through
 _SIGMAS = 5.5
-_SHORTLIST, _MOST_TRIED = 24, 10
+_SHORTLIST, _MOST_TRIED, _MOST_SHIFTS = 24, 10, 3
 _ALIGNMENTS = (8, 16, 32, 64, 128, 256)
+_FRACTAL_GAPS = (*range(-16, 0), *range(1, 17), -32, 32, -64, 64)  # rows, between columns of fractals
 _MOST_TILES, _MOST_EDGES = 64, 512
 _TILE_GAINS = (0, 0.5, 2, 4)  # a tile's offset is left out, or counted in bytes for elements or the reverse
-_RACE = 0.3  # of the output at most is wrong
 
 
 def misread_operands(patch: Patch) -> Iterator[Hypothesis]:
@@ -36,24 +36,40 @@ def misread_operands(patch: Patch) -> Iterator[Hypothesis]:
         buffer = reading.buffer
         # Operands of one shape, such as a cosine and a sine, may share their addressing.
         alike = tuple(each for each in buffers_of(invocation) if each.array.shape == buffer.array.shape)
-        for rank, (sigmas, walk) in enumerate(_Memory(reading).best_walks()):
-            ends = walk.addresses(reading.addresses)
-            overruns = ends.min() < 0 or ends.max() >= buffer.array.size
-            for buffers in (alike, (buffer,)) if len(alike) > 1 else ((buffer,),):
-                cause, explanation = _described(patch, buffers, walk)
-                guess = misreading(invocation, buffer, cause)(explanation, walked)
-                for beyond in ("zeros", "wrap", "clip") if overruns else ("wrap",):
-                    changes = partial(with_all, buffers, walked, walk, beyond)
-                    hypothesis = replace(
-                        guess, changes=changes, freedom=FITTED, second_choice=walk.tile > 1
-                    ).hypothesis(mismatch)
-                    yield hypothesis
-            if overruns and not rank and sigmas > 1.5 * _SIGMAS:
-                support = (
-                    f"The sampled errors follow the values there, by {sigmas:.0f} standard errors; "
-                    "the rest were read beyond the buffer."
-                )
-                yield replace(hypothesis, predict=None, support=support)
+        memory = _Memory(reading)
+        walks = memory.best_walks()
+        for walk, buffers in itertools.product(walks, (alike, (buffer,)) if len(alike) > 1 else ((buffer,),)):
+            cause, explanation = _described(patch, buffers, walk)
+            guess = misreading(invocation, buffer, cause)(explanation, walked)
+            for beyond in ("zeros", "wrap", "clip") if _overruns(reading, walk) else ("wrap",):
+                changes = partial(with_all, buffers, walked, walk, beyond)
+                yield replace(guess, changes=changes, freedom=FITTED, second_choice=walk.tile > 1).hypothesis(mismatch)
+        if found := _correlated(patch, reading, memory, walks):
+            cause, explanation, support = found
+            yield Hypothesis(
+                misreading(invocation, buffer, cause)(explanation, walked).cause, explanation, support=support
+            )
+
+
+def _overruns(reading: Reading, walk: Walk) -> bool:
+    used = walk.addresses(reading.addresses)
+    return used.min() < 0 or used.max() >= reading.buffer.array.size
+
+
+def _correlated(patch: Patch, reading: Reading, memory: "_Memory", walks: list[Walk]) -> tuple[Cause, str, str] | None:
+    """A cause, its explanation and its support, in case no walk reproduces the patch."""
+    shifts = memory.shifts
+    if walks and _overruns(reading, walks[0]) and (len(shifts) < 2 or not walks[0].shift):
+        sigmas = memory.sigmas(walks[0])
+        support = (
+            f"The sampled errors follow the values there, by {sigmas:.0f} standard errors, up to the buffer's ends."
+        )
+        return (*_described(patch, (reading.buffer,), walks[0]), support) if sigmas > 1.5 * _SIGMAS else None
+    if len(shifts) > 1:
+        places = " or ".join(f"{shift:+}" for shift in shifts)
+        explanation = f"Runs of {reading.buffer.name} were read from elsewhere in it: {places} elements away"
+        return Cause.WRONG_STRIDE, explanation, "The sampled errors follow the values there."
+    return None
 
 
 class _Memory:
@@ -64,7 +80,10 @@ class _Memory:
         self.shape, self.size, self.half = x.shape, x.size, reading.half
         self.start = max(0, min(int(reading.addresses[0]) - _WINDOW // 2, x.size - _WINDOW))
         near = reading.addresses < self.start + _WINDOW
-        self.addresses, self.estimates = reading.addresses[near], _standardised(reading.estimates[near])
+        self.addresses, estimates = reading.addresses[near], _standardised(reading.estimates[near])
+        # What a column has in common, as from a bias, would be found in any row.
+        _, columns, counts = np.unique(self.addresses % x.shape[-1], return_inverse=True, return_counts=True)
+        self.estimates = estimates - (np.bincount(columns, estimates) / counts * (counts >= 4))[columns]
         window = _standardised(finite(values_at(x, np.arange(self.start, min(self.start + _WINDOW, x.size)))))
         self.values = np.pad(window, 1)  # with a zero for all that lies beyond
 
@@ -75,21 +94,27 @@ class _Memory:
         terms = self.estimates[some] * self.values.take(used - self.start + 1, mode="clip") * (used != own)
         return float(terms.sum() / math.sqrt(terms @ terms + 1e-9))
 
-    def best_walks(self) -> list[tuple[float, Walk]]:
+    def best_walks(self) -> list[Walk]:
         some = slice(None, None, 1 + len(self.addresses) // _SCREENED)
         likely = sorted(dict.fromkeys(self._usual_walks()), key=lambda walk: -self.sigmas(walk, some))[:_SHORTLIST]
-        scores = {walk: self.sigmas(walk) for walk in (*likely, *self._walks_that_shift(self._best_shift()))}
-        least = max(_SIGMAS, 0.8 * max(scores.values()))
-        ranked = sorted(scores, key=lambda walk: -scores[walk])
-        return [(scores[walk], walk) for walk in ranked if scores[walk] >= least][:_MOST_TRIED]
+        likely += self._walks_that_shift(self.shifts[0]) if self.shifts else ()
+        scores = {walk: self.sigmas(walk) for walk in likely}
+        least = max(_SIGMAS, 0.8 * max(scores.values(), default=0))
+        return sorted((walk for walk in scores if scores[walk] >= least), key=lambda walk: -scores[walk])[:_MOST_TRIED]
 
-    def _best_shift(self) -> int:
+    @cached_property
+    def shifts(self) -> list[int]:
+        """The best few distances at which values lie that correlate with the estimates."""
         first = int(self.addresses[0])
         estimates = np.bincount(self.addresses - first, self.estimates)
         length = 1 << (len(estimates) + len(self.values)).bit_length()
         sums = np.fft.irfft(np.fft.rfft(self.values[1:], length) * np.fft.rfft(estimates, length).conj(), length)
         sums[first - self.start] = 0
-        return (int(sums.argmax()) + len(estimates)) % length - len(estimates) + self.start - first
+        peaks = np.argpartition(-sums, _MOST_SHIFTS)[:_MOST_SHIFTS]
+        shifts = ((peaks + len(estimates)) % length - len(estimates) + self.start - first).tolist()
+        scores = {shift: self.sigmas(Walk(shift=shift)) for shift in shifts}
+        least = max(_SIGMAS, max(scores.values()) / 3)
+        return sorted((shift for shift in shifts if scores[shift] >= least), key=lambda shift: -scores[shift])
 
     def _axes(self) -> Iterator[tuple[int, int]]:
         """Strides and extents: of each axis alone, and together with the outer ones."""
@@ -104,6 +129,10 @@ class _Memory:
                 continue  # that is a shift
             for start in {0, int(index.min()) // 8 * 8}:
                 yield from (Walk(unit, extent, step, start=start) for step in self._strides(unit))
+            if unit * extent == self.size:
+                yield from (Walk(unit, step=step, stored=True) for step in self._strides(unit) if step > unit)
+            if unit == 1 and FRACTAL < extent < self.size:
+                yield from (Walk(1, extent, FRACTAL + rows * extent, FRACTAL) for rows in _FRACTAL_GAPS)
             for tile in (tile for tile in TILE_SIZES if tile < extent):
                 yield from (Walk(unit, extent, int(tile * unit * gain), tile) for gain in _TILE_GAINS)
 
@@ -130,7 +159,7 @@ class _Memory:
                 yield Walk(unit, extent, unit + shift // index)
             for tiles, gain in itertools.product(range(1, _MOST_TILES), _TILE_GAINS):
                 tile = shift / tiles / (gain - 1) / unit
-                if tile > 1 and tile.is_integer() and index // tile == tiles:
+                if tile > 1 and tile.is_integer() and index // tile == tiles and (not gain or extent > 2 * tile):
                     yield Walk(unit, extent, int(tile * unit * gain), int(tile))
 
 
@@ -158,14 +187,21 @@ def _described(patch: Patch, buffers: tuple[Buffer, ...], walk: Walk) -> tuple[C
     axis = max(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) == walk.unit)
     lines = {len(shape) - 1: "columns", len(shape) - 2: "rows"}.get(axis, f"indices along axis {axis}")
     mismatch, own = patch.mismatch, walk.tile * walk.unit
+    if walk.stored:
+        return Cause.WRONG_STRIDE, f"The {lines} of {name} lay {walk.step} elements apart, but were read {own} apart"
     if walk.shift:
         distance = f"{counted(abs(walk.shift), 'element')} {'further on' if walk.shift > 0 else 'back'}"
         if walk.extent > 1:
             place = f"For its {lines} {walk.start}:{walk.stop}"
             return Cause.STALE_BUFFER, f"{place}, the buffer of {name} held the values that lie {distance}"
-        if not patch.product and np.count_nonzero(mismatch.wrong) < _RACE * mismatch.wrong.size:
+        if not patch.product and is_island(mismatch):
             return Cause.STALE_BUFFER, f"The buffer of {name} held the values that lie {distance}"
         return Cause.WRONG_OFFSET, f"The values of {name} were read from {distance}"
+    if walk.unit == 1 and walk.tile == FRACTAL and (rows := (walk.step - own) / walk.extent).is_integer():
+        return (
+            Cause.WRONG_STRIDE,
+            f"Each 16 columns of {name} were read {rows:+g} rows off, as at a wrong fractal stride",
+        )
     if walk.tile > 1:
         tiles = f"Each {own} elements" if walk.extent > shape[axis] else f"Each {walk.tile} {lines}"
         if not walk.step:

@@ -39,9 +39,16 @@ def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
 def seams(patch: Patch) -> Iterator[Hypothesis]:
     """The windows that straddle two tiles have some of their right products, and others."""
     if _slides(patch) and (words := seam(patch.mismatch)) and (sigmas := _likeness(patch)) > _SIGMAS:
-        explanation = f"At {words}, part of each window was read from elsewhere, as when a tile's halo is misplaced"
+        device, right = _pooled(patch)
+        # Products that are left out have nothing to do with the rest; foreign ones are half of the errors.
+        missing = np.mean(np.sign(device) * (device - right)) < 0.2 * np.mean(abs(device - right))
+        cause, what = (
+            (Cause.WRONG_PADDING, "taken for padding") if missing else (Cause.WRONG_OFFSET, "read from elsewhere")
+        )
         support = f"The values there still follow the right ones, by {sigmas:.0f} standard errors."
-        yield Hypothesis(Cause.WRONG_OFFSET, explanation, support=support)
+        yield Hypothesis(
+            cause, f"At {words}, part of each window was {what}, as at the edge of a tile", support=support
+        )
 
 
 def seam(mismatch: Mismatch) -> str | None:
@@ -65,12 +72,14 @@ def _slides(patch: Patch) -> bool:
     return bool(patch.product and "filter" in mismatch.roles.layouts) and mismatch.wrong.sum() >= _FEWEST_WRONG
 
 
-def _likeness(patch: Patch) -> float:
-    """By how many standard errors the device's values rise with the right ones.
-
-    These positions are taken in many images and groups, since a depthwise one has a single column.
-    """
+def _pooled(patch: Patch) -> list[np.ndarray]:
+    """The device's and the right values at these positions in many groups, since a depthwise one has one column."""
     others = patch.mismatch.neighbours(patch.matrix, _LINES // len(patch.columns))
     parts = [each for each in (patch, *(replace(patch, matrix=other) for other in others)) if each.wrong.any()]
-    device, right = (np.hstack([getattr(each, name) for each in parts]) for name in ("device", "unrounded"))
-    return rank_correlation(centred(finite(device)), centred(finite(right))) * math.sqrt(device.size)
+    return [finite(np.hstack([getattr(each, name) for each in parts])) for name in ("device", "unrounded")]
+
+
+def _likeness(patch: Patch) -> float:
+    """By how many standard errors the device's values rise with the right ones."""
+    device, right = _pooled(patch)
+    return rank_correlation(centred(device), centred(right)) * math.sqrt(device.size)

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.walks import Walk
-from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
+from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, is_island
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Mismatch, Patch, finite, rms, spread
 from cubesim.analysis.diagnose.causes.solvers.foreign_blocks import matrix_cause
 from cubesim.analysis.diagnose.causes.solvers.lines import coefficients
@@ -144,7 +144,13 @@ def _moved(patch: Patch, point: int, offset: int) -> Iterator[Hypothesis]:
     explanation = (
         f"The elements {'repeat' if repeated else 'hold'} the results that belong {_distance(mismatch, point, offset)}"
     )
-    yield Hypothesis(Cause.MISPLACED_OUTPUT, explanation, predict, freedom=2 * FITTED, final=True)
+    is_stale = repeated and offset < 0 and is_island(mismatch)
+    yield Hypothesis(
+        Cause.MISPLACED_OUTPUT, explanation, predict, freedom=2 * FITTED, final=True, second_choice=is_stale
+    )
+    if is_stale:
+        explanation += ", as when a buffer is read before it is refilled"
+        yield Hypothesis(Cause.STALE_BUFFER, explanation, predict, freedom=2 * FITTED, final=True)
 
     shape = mismatch.expected.shape
     for axis in range(len(shape) - 1):

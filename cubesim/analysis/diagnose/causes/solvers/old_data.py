@@ -26,18 +26,18 @@ from cubesim.report.display import number
 
 _K_STEPS = (8, 16, 32, 64, 128, 256)
 _FEWEST_UNWRITTEN = 8
-_LINES = 128
+_LINES, _FEWEST_TERMS = 128, 6
 _SOME = 0.7  # of K
 
 
 def padding_nans(patch: Patch) -> Iterator[Hypothesis]:
     """A NaN in an operand spoils single rows or columns, or all of them. What is never written lies in blocks."""
-    if patch.product is None or not np.isnan(patch.device[patch.wrong]).all():
+    if patch.product is None or np.isfinite(patch.device[patch.wrong]).any():
         return
     if not _paddings(patch):
         return
     for each in foreign_padding(patch):
-        yield replace(each, predict=lambda _: np.array(np.nan), final=True, stated=True)
+        yield replace(each, predict=_not_finite, final=True, stated=True)
         return
     wrong = patch.matrix.view(patch.mismatch.wrong)
     for lines in (wrong[:, patch.columns].all(1), wrong[patch.rows].all(0)):
@@ -45,9 +45,17 @@ def padding_nans(patch: Patch) -> Iterator[Hypothesis]:
         scattered = np.median(runs) < 4 and lines[1:-1].any() if len(runs) else False
         if scattered or (patch.mismatch.wrong.all() and patch.matrix.k % FRACTAL):
             which = "Scattered lines are" if scattered else "Every element is"
-            explanation = f"{which} NaN, as when old data pads a sum of {patch.matrix.k} terms"
-            yield Hypothesis(Cause.K_PADDING, explanation, lambda _: np.array(np.nan), final=True, stated=True)
+            explanation = f"{which} NaN or Inf, as when old data pads a sum of {patch.matrix.k} terms"
+            yield Hypothesis(Cause.K_PADDING, explanation, _not_finite, final=True, stated=True)
             return
+
+
+def _not_finite(patch: Patch) -> np.ndarray:
+    return np.where(np.isinf(patch.device), patch.device, np.nan)
+
+
+def _is_confined(patch: Patch) -> bool:
+    return bool(np.count_nonzero(patch.mismatch.wrong) < patch.mismatch.wrong.size / 2)
 
 
 def _paddings(patch: Patch) -> list[int]:
@@ -85,8 +93,8 @@ def added_data(patch: Patch) -> Iterator[Hypothesis]:
     added = "The right values are there, with"
     if patch.product and (found := _padded(patch, error)):
         yield Hypothesis(Cause.K_PADDING, f"{added} {found[0]} with old data", support=found[1])
-    elif _through_factor(patch, patch.error) and (size < 0.5 or terms_behind(error)[1] < _SOME * patch.matrix.k):
-        return  # an operand was imprecise, or had a foreign block
+    elif any(foreign_operand(patch)) or (size < 0.5 and _through_factor(patch, patch.error)):
+        return  # an operand had a foreign block, or was imprecise
     elif patch.mismatch.roles.factors or patch.product or (lost > 6 * doubt and share > 1 - lost / 4):
         explanation = f"{added} values of about {number(float(rms(patch.error)))} added"
         explanation += " that were not found among the inputs or the results"
@@ -100,6 +108,8 @@ def _padded(patch: Patch, error: np.ndarray) -> tuple[str, str] | None:
     if padding := next((each for each in paddings if rank == each or 4 <= rank < each <= 2 * rank), None):
         words = f"{rank} more products that no input gives, as when K = {k} is padded by {padding}"
         return words, f"The sampled errors form a matrix of rank {rank}."
+    if _is_confined(patch):
+        return None  # padding is mostly in every tile, so it takes an exact rank
     # The rounding of the output hides the rank, and makes the products seem more.
     fewest *= (1 - min(np.square(rms(patch.slack) / rms(error)), 0.5)) ** 2
     padding = next((each for each in paddings if fewest / 1.5 <= each <= 2 * most), None)
@@ -123,15 +133,17 @@ def foreign_operand(patch: Patch) -> Iterator[Hypothesis]:
     """The errors are products of one factor's values, for some of K, with other values than they should meet."""
     if patch.product is None or not patch.mismatch.roles.factors or not _is_dense(patch):
         return
-    error = centred(patch.error)
-    if rms(error) < max(rms(centred(finite(patch.unrounded))) / 8, 2 * rms(patch.slack)):
-        return
+    error, right = centred(patch.error), centred(finite(patch.unrounded))
+    size, (share, doubt) = rms(error) / rms(right), slope(error + right, right)
+    if size < 1 / 8 or rms(error) < 2 * rms(patch.slack) or (size < 1 and share > 1 - 2 * doubt):
+        return  # they are faint, or nothing was replaced
     sigmas, (fewest, most) = [factor_sigmas(patch, error, side) for side in (0, 1)], terms_behind(error)
-    if max(sigmas) > SIGMAS and most < _SOME * patch.matrix.k:
-        kept, other = (patch.mismatch.operand_name(int(side)) for side in np.argsort(sigmas)[::-1])
-        count = f"about {2 / (1 / fewest + 1 / most):.0f} of the {patch.matrix.k} products"
-        support = f"The sampled errors correlate with one another as the lines of {kept} do."
-        yield Hypothesis(Cause.STALE_BUFFER, f"In {count}, {kept} met other data than {other}'s", support=support)
+    if _FEWEST_TERMS < most < _SOME * patch.matrix.k and (max(sigmas) > SIGMAS or _is_confined(patch)):
+        count = f"About {2 / (1 / fewest + 1 / most):.0f} of the {patch.matrix.k} products"
+        support = "The correlations between the sampled errors' lines show their number."
+        whose = patch.mismatch.operand_name(int(np.argmin(sigmas))) if max(sigmas) > SIGMAS else "an operand"
+        explanation = f"{count} took other data in place of {whose}, which was not found among the inputs"
+        yield Hypothesis(Cause.STALE_BUFFER, explanation, support=support)
 
 
 def replaced_data(patch: Patch) -> Iterator[Hypothesis]:
@@ -141,6 +153,10 @@ def replaced_data(patch: Patch) -> Iterator[Hypothesis]:
         support = "There are no terms that could have given its values."
         yield Hypothesis(Cause.UNWRITTEN_OUTPUT, "The result of an empty sum was never cleared", support=support)
         return
+    if _is_last_bytes(patch):
+        explanation = "The output's last few elements hold other values, as if a store in whole blocks left them out"
+        yield Hypothesis(Cause.UNWRITTEN_OUTPUT, explanation, support="No others are wrong.")
+        return
     if np.count_nonzero(wrong) < _FEWEST_UNWRITTEN or wrong.mean() < 0.75:
         return
     if support := _random_bits(patch):
@@ -149,13 +165,15 @@ def replaced_data(patch: Patch) -> Iterator[Hypothesis]:
     if not _is_dense(patch):
         return
     device, right = patch.device[wrong], finite(patch.unrounded[wrong])
-    likeness = rank_correlation(device, right)
+    # The addend may have come after the buffer that held them.
+    likeness = min(abs(rank_correlation(device - x, right - x)) for x in (0, patch.addend[wrong]))
     size, count = rms(device) / rms(right), len(device)
-    if abs(likeness) > max(0.05, min(3.5 / math.sqrt(count), 0.7)) or rms(device - right) < np.std(right) / 2:
+    if likeness > max(0.05, min(3.5 / math.sqrt(count), 0.7)) or rms(device - right) < np.std(right) / 2:
         return
     if len(np.unique(device)) < min(count // 2, FEWEST_VALUES):
         return
     share = np.count_nonzero(mismatch.wrong) / mismatch.wrong.size
+    tested = patch.product and min(patch.points.shape) >= FRACTAL
     words = f"The elements hold values of about {number(float(rms(device)))} that are unrelated to the right ones"
     if len(sides := _through_factor(patch, patch.device - patch.addend)) == 1 and share < 0.5:
         kept, other = (mismatch.operand_name(side) for side in (sides[0], 1 - sides[0]))
@@ -164,11 +182,18 @@ def replaced_data(patch: Patch) -> Iterator[Hypothesis]:
             Cause.STALE_BUFFER, f"{words}: products of {kept} with other data than {other}", support=support
         )
     # A kernel that misreads its operands gives values of the usual size, and mostly everywhere.
-    elif not sides and share < (0.5 if 0.7 < size < 1.4 else 0.95):
+    elif not sides and share < (0.95 if tested or not 0.7 < size < 1.4 else 0.5):
         support = "They were not found among the right results" + (", nor follow a factor." if patch.product else ".")
         yield Hypothesis(
             Cause.UNWRITTEN_OUTPUT, f"{words}, as old data does if they are never written", support=support
         )
+
+
+def _is_last_bytes(patch: Patch) -> bool:
+    flags = patch.mismatch.wrong.reshape(-1)
+    count = np.count_nonzero(flags)
+    gross = np.median(abs(patch.error[patch.wrong] / patch.unrounded[patch.wrong])) > 1 / 8
+    return bool(count < _FEWEST_UNWRITTEN and flags.size > 32 * count and flags[-count:].all() and gross)
 
 
 def _never_reached(patch: Patch) -> bool:

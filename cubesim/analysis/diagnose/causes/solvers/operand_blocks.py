@@ -110,6 +110,8 @@ def _named_pairs(patch: Patch, counts: np.ndarray, size: int) -> Iterator[Hypoth
             explanation = f"The products of k = {runs(ks(extra))} of {k} were added up to {own.max() + 1:g} times"
             yield Hypothesis(Cause.DOUBLED_K_RANGE, explanation, predict, freedom=freedom)
         return
+    if not len(lost):
+        return
     if not len(lefts):
         name, used, meant = "both operands", extra, lost
     else:
@@ -127,15 +129,11 @@ def _named_pairs(patch: Patch, counts: np.ndarray, size: int) -> Iterator[Hypoth
         )
         lagging = shift < 0 and not shift % FRACTAL  # as a buffer that is always a block behind
         yield Hypothesis(Cause.WRONG_OFFSET, explanation, predict, freedom=freedom, second_choice=lagging)
-    # A race spoils a block or two, and a buffer that is never refilled repeats the first ones.
-    if (
-        len(lost) >= 0.75 * len(own) > 2
-        and not (steady and 2 * len(used) > len(lost))
-        and used.max() >= len(own) / 3
-        and size >= FRACTAL
-    ):
-        explanation += ", as when its K blocks or fractals are taken to lie another distance apart"
-        yield Hypothesis(Cause.WRONG_STRIDE, explanation, predict, freedom=freedom)
+    # A race spoils a block or two, and a buffer that lags does so steadily.
+    if len(lost) >= 0.6 * len(own) > 2 and size >= FRACTAL and not (steady and 2 * len(used) > len(lost)):
+        cause = Cause.WRONG_OFFSET if 2 * len(used) > len(lost) else Cause.WRONG_STRIDE
+        explanation += ", as when K's blocks or fractals are taken to lie another distance apart"
+        yield Hypothesis(cause, explanation, predict, freedom=freedom)
     elif size < FRACTAL:
         yield Hypothesis(Cause.WRONG_OFFSET, explanation, predict, freedom=freedom, flexible=True)
     else:

@@ -22,7 +22,6 @@ from cubesim.analysis.diagnose.causes.solvers import (
     scalings,
     sparse,
     values,
-    whole_operand,
 )
 
 CHEAP: tuple[Solver, ...] = (
@@ -67,7 +66,6 @@ LAST_RESORTS: tuple[Solver, ...] = (
 )
 # These, too, but they tell less than a guess that misses only by what lay beyond a buffer.
 STATISTICAL: tuple[Solver, ...] = (
-    whole_operand.misread_operand,
     key_weights.block_weights,
     key_sources.replaced_keys,
     formulas.unknown_statistics,

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.hypothesis import Fit, fit
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Mismatch, Patch
-from cubesim.analysis.diagnose.causes.trials import Trial
+from cubesim.analysis.diagnose.causes.ranking import Trial
 from cubesim.formats.blocks import blocks
 from cubesim.report.display import counted
 

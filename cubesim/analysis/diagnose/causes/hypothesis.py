@@ -13,7 +13,7 @@ FITTED = 16  # bits of freedom in one number that is read off the data
 _GROSS = 8  # an error of this many units says nothing about the right elements beside it
 _CAP = 2  # units that one misfit counts for
 _RACE = 0.3  # of the output, at most
-_LEAST_SHARE = 0.9
+_LEAST_SHARE, _NEARLY_ALL = 0.9, 0.95
 _NOISE_SHARE = 0.6  # of three standard deviations: the mean distance between two correct results, and a margin
 
 
@@ -51,17 +51,38 @@ class Fit(NamedTuple):
     bits: float  # how unlikely it is that a false hypothesis hits one wrong element
 
 
-def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
+class _Gaps(NamedTuple):
+    """From the device's values to a hypothesis's, and to the right ones."""
+
+    explained: np.ndarray
+    gaps: np.ndarray
+    errors: np.ndarray
+    noise: np.ndarray
+
+
+def _gaps(hypothesis: Hypothesis, patch: Patch) -> _Gaps | None:
     assert hypothesis.predict
-    values = hypothesis.predict(patch)
-    if values is None or not patch.wrong.any():
+    if (values := hypothesis.predict(patch)) is None:
         return None
     values = np.array(np.broadcast_to(values, patch.points.shape), np.float64)
     rounded = values if hypothesis.final else patch.mismatch.rounded(values)
     gaps, errors = _distance(patch.device, rounded), _distance(patch.device, patch.expected)
     noise = _noise(hypothesis, patch, values)
-    unit = np.maximum(patch.spacing + noise, 1e-150)
     explained = (gaps <= patch.spacing * (noise > 0) + 2 * noise) & ((gaps < errors) | (gaps <= noise) | ~patch.wrong)
+    return _Gaps(explained, gaps, errors, noise)
+
+
+def keeps_right(hypothesis: Hypothesis, patch: Patch) -> bool:
+    """Whether nearly all of a patch's right elements are right under the hypothesis too."""
+    found = _gaps(hypothesis, patch)
+    return bool(found and np.mean(found.explained[~patch.wrong]) >= _NEARLY_ALL)
+
+
+def fit(hypothesis: Hypothesis, patch: Patch) -> Fit | None:
+    if not patch.wrong.any() or (found := _gaps(hypothesis, patch)) is None:
+        return None
+    explained, gaps, errors, noise = found
+    unit = np.maximum(patch.spacing + noise, 1e-150)
     gaps, errors = gaps / unit, errors / unit
 
     typical = float(np.median(errors[patch.wrong]))

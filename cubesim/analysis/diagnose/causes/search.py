@@ -13,7 +13,8 @@ from cubesim.analysis.diagnose.causes.guesses.composed import at_place
 from cubesim.analysis.diagnose.causes.hypothesis import is_faint, within_noise
 from cubesim.analysis.diagnose.causes.inner import inner_mismatches, with_products
 from cubesim.analysis.diagnose.causes.mismatch import AtPoints, Mismatch
-from cubesim.analysis.diagnose.causes.trials import Budget, Round, Trial
+from cubesim.analysis.diagnose.causes.ranking import Trial
+from cubesim.analysis.diagnose.causes.trials import Budget, Round
 from cubesim.analysis.diagnose.region import bounding_box
 from cubesim.analysis.diagnose.subcalls import Subcalls
 from cubesim.report.display import percent

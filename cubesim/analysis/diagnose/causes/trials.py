@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 
@@ -10,14 +10,14 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import OUT_OF_BOUNDS, Cause
 from cubesim.analysis.diagnose.causes.guesses import order
-from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, explained_lines, fit
+from cubesim.analysis.diagnose.causes.hypothesis import Fit, Hypothesis, Solver, explained_lines, fit, keeps_right
 from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, rms
+from cubesim.analysis.diagnose.causes.ranking import ONE_NUMBER, Trial, as_good, ranked
 from cubesim.analysis.diagnose.causes.solvers import addresses, formulas
 from cubesim.analysis.diagnose.causes.solvers.order import CHEAP, DEAR, LAST_RESORTS, STATISTICAL
 from cubesim.errors import CubeSimError
 from cubesim.formats.blocks import blocks
 
-_ONE_NUMBER = (Cause.CONSTANT_GAIN, Cause.UNCLEARED_ACCUMULATOR, Cause.WRONG_ZERO_POINT)
 _REPLACEMENTS = (Cause.WRONG_OFFSET, Cause.STALE_BUFFER)  # products that were left out are part of these
 _SAMPLES = 4
 _KEPT = 8
@@ -27,7 +27,6 @@ _PARTIAL = 0.8  # of the error's size may remain, for a hypothesis to be worth a
 _FEWEST_FOR_PARTIAL = 16
 _CHUNK_ELEMENTS = 1 << 16
 _NEARLY = 0.3
-_LOOSE = 0.5
 _LARGE = 1 << 19  # elements
 _FAINT = 0.01  # of the spread of the right values
 _CPU_SECONDS = 12
@@ -48,29 +47,6 @@ class Budget:
             yield hypothesis
             self.seconds -= time.process_time() - start
         self.exceeded = True
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A hypothesis that holds on `patch`."""
-
-    hypothesis: Hypothesis
-    patch: Patch
-    coverage: float = 1  # the share of the sampled wrong elements that it explains
-    misfit: float = 0
-    whole: bool = False  # it fits the right elements too
-    earlier: Hypothesis | None = None  # another fault of the same elements
-    left: float = 0  # the share of the error's size that remains
-
-    @property
-    def is_loose(self) -> bool:
-        """Where the errors are a few last places, numbers that are fitted to each line take off enough of any."""
-        return self.hypothesis.flexible and self.left > _LOOSE
-
-    @property
-    def is_narrow(self) -> bool:
-        """It explains one line of many, which may be a special case of what befell them all."""
-        return self.coverage < 0.2 and min(self.patch.points.shape) == 1
 
 
 class Round:
@@ -117,7 +93,7 @@ class Round:
         alike = {
             each.hypothesis.cause: each.hypothesis
             for each in self.best[::-1]
-            if _as_good(each, chosen) and each.whole >= chosen.whole
+            if as_good(each, chosen) and each.whole >= chosen.whole
         }
         return [each for cause, each in alike.items() if cause != chosen.hypothesis.cause and not each.flexible][::-1]
 
@@ -155,7 +131,7 @@ class Round:
         """On a large call, each guess is dear, so none is run to outdo a hypothesis that fits all over."""
         if self.mismatch.wrong.size < _LARGE or not self._covered(by_first_choice=True):
             return False
-        return self.best[0].whole and self.best[0].hypothesis.cause not in _ONE_NUMBER
+        return self.best[0].whole and self.best[0].hypothesis.cause not in ONE_NUMBER
 
     def _solve(self, solvers: tuple[Solver, ...]) -> None:
         """On the first sample that they can solve."""
@@ -199,14 +175,14 @@ class Round:
         trial = Trial(
             hypothesis, patch, float(coverage), misfit, self._fits_the_right_elements(hypothesis), left=result.left
         )
-        self.best = _ranked([*self.best, trial])[:_KEPT]
+        self.best = ranked([*self.best, trial])[:_KEPT]
         return True
 
     def _fits_the_right_elements(self, hypothesis: Hypothesis) -> bool:
         if hypothesis.flexible:
             return False
-        results = ((patch, fit(hypothesis, patch)) for patch in self.surroundings if not patch.wrong.all())
-        return all(found and np.mean(found.explained[~patch.wrong]) >= _ALL for patch, found in results)
+        patches = (*self.surroundings, *(each for each in self.survey if each.wrong.mean() < 0.75))
+        return all(keeps_right(hypothesis, patch) for patch in patches if not patch.wrong.all())
 
     def _two_faults(self) -> Iterator[Trial]:
         """Take the nearest miss as given, and solve for what it leaves."""
@@ -278,26 +254,3 @@ def _some_wrong(mismatch: Mismatch, random: np.random.Generator) -> list[int]:
         chunks[number].start + int(np.flatnonzero(flags[chunks[number]])[rank - ends[number]])
         for number, rank in zip(np.searchsorted(ends, ranks, "right"), ranks, strict=True)
     ]
-
-
-def _as_good(trial: Trial, other: Trial) -> bool:
-    return trial.coverage >= other.coverage - 0.05 and trial.misfit <= 1.04 * other.misfit + 0.002
-
-
-def _ranked(trials: list[Trial]) -> list[Trial]:
-    """Of those that explain the most and fit the closest, the one that needs the fewest excuses comes first."""
-    # A factor for each row fits much else, so it competes only with one number for them all.
-    if any(not (each.hypothesis.flexible or each.is_narrow or each.hypothesis.cause in _ONE_NUMBER) for each in trials):
-        trials = [each for each in trials if not each.hypothesis.flexible]
-    widest = max(each.coverage for each in trials)
-    closest = min((each for each in trials if each.coverage >= widest - 0.05), key=lambda each: each.misfit)
-
-    def key(trial: Trial) -> tuple[float, ...]:
-        each = trial.hypothesis
-        if _as_good(trial, closest):
-            # Many a mistake gives zeros in some places, but then it changes the right elements too.
-            particular = each.stated or (each.cause is Cause.UNWRITTEN_OUTPUT and not trial.whole)
-            return 0, each.flexible, not trial.whole, each.second_choice, not particular, each.cause.rank
-        return 1, -trial.coverage, trial.misfit
-
-    return sorted(trials, key=key)

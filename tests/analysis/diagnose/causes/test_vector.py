@@ -35,9 +35,7 @@ def test_norm_faults(cause, words, output):
 
 def test_one_operand_of_an_addition_is_stale():
     device = replaced(X + Y, np.s_[16:24], X + np.roll(Y, 8, 0))
-    assert assert_named("stale_buffer", "the tile before, 1600 elements", device, vector.add, X, Y).region[0] == slice(
-        16, 24
-    )
+    assert assert_named("stale_buffer", "1,600 elements back", device, vector.add, X, Y).region[0] == slice(16, 24)
 
 
 def test_reduction_faults():

@@ -9,18 +9,20 @@ from functools import cached_property, partial
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, buffers_of, misreading, with_all
+from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, misreading, with_all
 from cubesim.analysis.diagnose.causes.guesses.walks import Walk, in_memory, walked
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, is_island
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.readings import Reading, readings
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.blocks import round_up
+from cubesim.ops.compose.variants import steps
+from cubesim.ops.invocation import Invocation
 from cubesim.report.display import counted
 
 _FEWEST_ESTIMATES, _SCREENED = 32, 2048
 _WINDOW = 1 << 17  # elements of the operand that are looked through
-_SIGMAS = 5.5
+_SIGMAS, _SIGMAS_ALONE = 5.5, 6.5  # for a walk to be tried, and to be named though it does not reproduce
 _SHORTLIST, _MOST_TRIED, _MOST_SHIFTS = 24, 10, 3
 _ALIGNMENTS = (8, 16, 32, 64, 128, 256)
 _FRACTAL_GAPS = (*range(-16, 0), *range(1, 17), -32, 32, -64, 64)  # rows, between columns of fractals
@@ -40,15 +42,23 @@ def misread_operands(patch: Patch) -> Iterator[Hypothesis]:
         walks = memory.best_walks()
         for walk, buffers in itertools.product(walks, (alike, (buffer,)) if len(alike) > 1 else ((buffer,),)):
             cause, explanation = _described(patch, buffers, walk)
-            guess = misreading(invocation, buffer, cause)(explanation, walked)
+            guess = Guess(
+                _cause_for(invocation, buffer, cause), explanation, freedom=FITTED, second_choice=walk.tile > 1
+            )
             for beyond in ("zeros", "wrap", "clip") if _overruns(reading, walk) else ("wrap",):
                 changes = partial(with_all, buffers, walked, walk, beyond)
-                yield replace(guess, changes=changes, freedom=FITTED, second_choice=walk.tile > 1).hypothesis(mismatch)
+                yield replace(guess, changes=changes).hypothesis(mismatch)
         if found := _correlated(patch, reading, memory, walks):
             cause, explanation, support = found
-            yield Hypothesis(
-                misreading(invocation, buffer, cause)(explanation, walked).cause, explanation, support=support
-            )
+            yield Hypothesis(_cause_for(invocation, buffer, cause), explanation, support=support)
+
+
+def _cause_for(invocation: Invocation, buffer: Buffer, cause: Cause) -> Cause:
+    """A scale or a bias that is misread has a cause of its own. In a composition, the step that takes it says which."""
+    for call in (each.first for each in steps(invocation.call.tape)) if invocation.call.tape else (invocation,):
+        for own in (each for each in buffers_of(call) if np.may_share_memory(each.array, buffer.array)):
+            return misreading(call, own, cause)("", walked).cause
+    return cause
 
 
 def _overruns(reading: Reading, walk: Walk) -> bool:
@@ -59,12 +69,10 @@ def _overruns(reading: Reading, walk: Walk) -> bool:
 def _correlated(patch: Patch, reading: Reading, memory: "_Memory", walks: list[Walk]) -> tuple[Cause, str, str] | None:
     """A cause, its explanation and its support, in case no walk reproduces the patch."""
     shifts = memory.shifts
-    if walks and _overruns(reading, walks[0]) and (len(shifts) < 2 or not walks[0].shift):
+    if walks and (not walks[0].shift or (len(shifts) < 2 and _overruns(reading, walks[0]))):
         sigmas = memory.sigmas(walks[0])
-        support = (
-            f"The sampled errors follow the values there, by {sigmas:.0f} standard errors, up to the buffer's ends."
-        )
-        return (*_described(patch, (reading.buffer,), walks[0]), support) if sigmas > 1.5 * _SIGMAS else None
+        support = f"The sampled errors follow the values there, by {sigmas:.0f} standard errors, but not all."
+        return (*_described(patch, (reading.buffer,), walks[0]), support) if sigmas > _SIGMAS_ALONE else None
     if len(shifts) > 1:
         places = " or ".join(f"{shift:+}" for shift in shifts)
         explanation = f"Runs of {reading.buffer.name} were read from elsewhere in it: {places} elements away"

@@ -93,7 +93,9 @@ def added_data(patch: Patch) -> Iterator[Hypothesis]:
     added = "The right values are there, with"
     if patch.product and (found := _padded(patch, error)):
         yield Hypothesis(Cause.K_PADDING, f"{added} {found[0]} with old data", support=found[1])
-    elif any(foreign_operand(patch)) or (size < 0.5 and _through_factor(patch, patch.error)):
+    elif any(foreign_operand(patch)) or (
+        size < 0.5 and _through_factor(patch, error) and terms_behind(error)[1] > _SOME * patch.matrix.k
+    ):
         return  # an operand had a foreign block, or was imprecise
     elif patch.mismatch.roles.factors or patch.product or (lost > 6 * doubt and share > 1 - lost / 4):
         explanation = f"{added} values of about {number(float(rms(patch.error)))} added"

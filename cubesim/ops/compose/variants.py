@@ -90,7 +90,7 @@ def routes(tape: Tape, plan: Plan, arguments: Arguments) -> Iterator[Route]:
 
 def _activated_products(tape: Tape) -> set[Slot]:
     """The float32 products of 16-bit operands that go straight into an approximate function."""
-    products, operands = set(), set()
+    products, operands = set[Slot](), set[Slot]()
     for entry in tape.entries:
         if entry.plan and entry.roles and entry.roles.approximate:
             operands.update(x for x in leaves((entry.args, entry.kwargs)) if isinstance(x, Slot))

@@ -125,7 +125,8 @@ def _along_each_axis(shapes: Geometry, sliding: Sliding) -> Iterator[tuple[str, 
         for other in (*alone, *together, *((x,) * len(own) for x in own)):
             if min(other) >= least:
                 words = "padding before the image" if name == "padding" else name
-                yield cause, f"The {words} was {other}, not {own}", sliding._replace(**{name: other})
+                change: dict[str, Any] = {name: other}
+                yield cause, f"The {words} was {other}, not {own}", sliding._replace(**change)
 
 
 def padding_mistakes(shapes: Geometry, x: np.ndarray) -> Iterator[Mistake]:

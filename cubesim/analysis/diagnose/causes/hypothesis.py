@@ -119,7 +119,7 @@ def is_faint(patch: Patch) -> bool:
 
 def is_island(mismatch: Mismatch) -> bool:
     """A race strikes a few tiles anywhere. A wrong offset strikes a tail, or all from some tile on."""
-    return not mismatch.wrong.flat[-1] and np.count_nonzero(mismatch.wrong) < _RACE * mismatch.wrong.size
+    return bool(not mismatch.wrong.flat[-1] and np.count_nonzero(mismatch.wrong) < _RACE * mismatch.wrong.size)
 
 
 def within_noise(patch: Patch) -> bool:

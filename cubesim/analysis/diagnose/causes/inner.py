@@ -77,7 +77,7 @@ def _before(mismatch: Mismatch, step: Step, later: Callable[[np.ndarray], np.nda
     start, spread = later(own), float(np.std(finite(own)))
     if not isinstance(start, np.ndarray) or not _is_elementwise(later, own, start, spread):
         return None
-    whole = Patch(mismatch, mismatch.plain, *map(np.arange, mismatch.plain.shape))
+    whole = Patch(mismatch, mismatch.plain, np.arange(mismatch.plain.shape[0]), np.arange(shape[-1]))
     error, slack = whole.error.reshape(shape), whole.slack.reshape(shape)
     (up, up_slope), (down, down_slope) = (
         _root(lambda change: later(own + change) - start - error, -error, sign * spread) for sign in (1, -1)

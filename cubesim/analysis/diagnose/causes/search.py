@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -150,7 +151,8 @@ def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
 def _next_faults(search: Round) -> list[_Found]:
     """What reproduces the elements comes before what is inferred from them, also in a composition's inner steps."""
     trials = list(search.reproduced())
-    if found := _first_accepted(search, (each for each in trials if not each.hypothesis.flexible)):
+    firm = list(takewhile(lambda each: not each.hypothesis.flexible, trials))
+    if found := _first_accepted(search, firm):
         return found
     inner = [(place, Round(each, search.budget, search.seed)) for place, each in inner_mismatches(search.mismatch)]
 
@@ -163,7 +165,7 @@ def _next_faults(search: Round) -> list[_Found]:
 
     return (
         inside(Round.reproduced)
-        or _first_accepted(search, (each for each in trials if each.hypothesis.flexible))
+        or _first_accepted(search, trials[len(firm) :])
         or inside(Round.inferred)
         or _first_accepted(search, search.inferred())
     )

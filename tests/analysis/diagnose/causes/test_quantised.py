@@ -26,6 +26,7 @@ def scaled(token=TOKEN, channel=CHANNEL, sums=SUMS):
         ("wrong_scale", "Each row", scaled(token=scales(48, seed=1))),
         ("dropped_k_range", "192:200", scaled(sums=product(A[:, :192], B[:192]))),
         ("unsigned_operand", "a was read as unsigned", scaled(sums=product(A.view("u1"), B))),
+        ("intermediate_overflow", "wrapped round in int16", scaled(sums=(SUMS + 2**15) % 2**16 - 2**15)),
         ("truncated_output", "toward zero", cast(scaled(), "fp16", rounding="truncate")),
     ],
     ids=named,
@@ -70,11 +71,29 @@ def test_mx_faults():
     assert_named("dropped_k_range", "192:200", mx_matmul(a[:, :192], b[:192]), mx_matmul, a, b)
 
 
+def test_codes_that_are_decoded_as_other_values():
+    a, b = (
+        cubesim.mx_quantize(normal("fp16", 32, 64), "e2m1"),
+        cubesim.mx_quantize(normal("fp16", 64, 32), "e2m1", axis=0),
+    )
+    codes = widen(b.elements)
+    device = product(a.dequantize(), widen(b.dequantize()) * np.where(abs(codes) == 0.5, 1.5, 1))
+    assert_named("operand_format", "took -0.5 for -0.75, 0.5 for 0.75", device, mx_matmul, a, b)
+
+
+def test_zero_points_of_each_group():
+    weights = (widen(W4) + widen(integers(4, 64, bits=4)).repeat(64, 0)) * widen(GROUPS).repeat(64, 0)
+    options = {"b_scale": GROUPS, "group_size": 64}
+    assert_named("wrong_zero_point", "K group of 64", product(X, weights), quant_matmul, X, W4, **options)
+
+
 def test_sparse_faults():
     w = replaced(np.zeros((96, 200), np.int8), np.s_[:, 3::4], B.T)
     assert_named(
         "wrong_sparse_indices", "indices", matmul(A, np.roll(w, -3, 1).T), sparse_matmul, A, cubesim.sparse_compress(w)
     )
+    shuffled = np.random.default_rng(0).permuted(w.reshape(96, 50, 4), axis=2).reshape(w.shape)
+    assert_named("wrong_sparse_indices", "groups of 4", matmul(A, shuffled.T), sparse_matmul, A, w)
     moved = w.copy()
     moved[17, 41], moved[17, 43] = w[17, 43], 0
     diagnosis = assert_named(

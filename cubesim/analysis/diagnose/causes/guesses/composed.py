@@ -1,7 +1,7 @@
 """Guesses about the steps of a composition, each under its source line."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -86,7 +86,7 @@ def late_steps(composition: Invocation) -> Iterator[Guess]:
         later = [(at, each.plan.operator) for at, each in entries if each.plan and each.plan.shape == shape]
         for cause, words, without, afterwards in _deferrals(step.first):
             for at, name in later[:_MOST_LATER]:
-                changes = {position: without, at: partial(_followed_by, afterwards)}
+                changes: dict[int, Change] = {position: without, at: partial(_followed_by, afterwards)}
                 guess = Guess(
                     cause,
                     f"{words} came after the later {name}, not before it",
@@ -125,7 +125,7 @@ def at_place(place: str, explanation: str) -> str:
     return f"{place}: {explanation[0].lower()}{explanation[1:]}"
 
 
-def _at(composition: Invocation, place: str, guess: Guess, changes: Callable[[], dict[int, Change]]) -> Guess:
+def _at(composition: Invocation, place: str, guess: Guess, changes: Callable[[], Mapping[int, Change]]) -> Guess:
     """`changes()` says, anew for each run, what the calls at some positions give."""
     tape, explanation = composition.call.tape, at_place(place, guess.explanation)
     assert tape

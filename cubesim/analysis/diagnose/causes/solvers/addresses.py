@@ -22,7 +22,7 @@ from cubesim.report.display import counted
 
 _FEWEST_ESTIMATES, _SCREENED = 32, 2048
 _WINDOW = 1 << 17  # elements of the operand that are looked through
-_SIGMAS, _SIGMAS_ALONE = 5.5, 6.5  # for a walk to be tried, and to be named though it does not reproduce
+_SIGMAS = 5.5
 _SHORTLIST, _MOST_TRIED, _MOST_SHIFTS = 24, 10, 3
 _ALIGNMENTS = (8, 16, 32, 64, 128, 256)
 _FRACTAL_GAPS = (*range(-16, 0), *range(1, 17), -32, 32, -64, 64)  # rows, between columns of fractals
@@ -68,11 +68,13 @@ def _overruns(reading: Reading, walk: Walk) -> bool:
 
 def _correlated(patch: Patch, reading: Reading, memory: "_Memory", walks: list[Walk]) -> tuple[Cause, str, str] | None:
     """A cause, its explanation and its support, in case no walk reproduces the patch."""
-    shifts = memory.shifts
+    shifts, own = memory.shifts, reading.addresses
+    # A walk that meets a few values again and again has few chances to be wrong.
+    walks = [each for each in walks if len(np.unique(each.addresses(own))) > len(own) / 4 or each.stored]
     if walks and (not walks[0].shift or (len(shifts) < 2 and _overruns(reading, walks[0]))):
         sigmas = memory.sigmas(walks[0])
         support = f"The sampled errors follow the values there, by {sigmas:.0f} standard errors, but not all."
-        return (*_described(patch, (reading.buffer,), walks[0]), support) if sigmas > _SIGMAS_ALONE else None
+        return (*_described(patch, (reading.buffer,), walks[0]), support)
     if len(shifts) > 1:
         places = " or ".join(f"{shift:+}" for shift in shifts)
         explanation = f"Runs of {reading.buffer.name} were read from elsewhere in it: {places} elements away"

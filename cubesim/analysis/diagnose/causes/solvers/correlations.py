@@ -27,7 +27,7 @@ def slope(y: np.ndarray, x: np.ndarray) -> tuple[float, float]:
 
 def rank_correlation(x: np.ndarray, y: np.ndarray) -> float:
     """No outlier sways it, and no rising function hides from it."""
-    return float(np.corrcoef(*(each.argsort(None).argsort() for each in (x, y)))[0, 1])
+    return float(np.corrcoef(x.argsort(None).argsort(), y.argsort(None).argsort())[0, 1])
 
 
 def factor_sigmas(patch: Patch, values: np.ndarray, side: int) -> float:

@@ -47,7 +47,7 @@ def other_scales(patch: Patch) -> Iterator[Hypothesis]:
     if invocation is None or patch.product is None or patch.points.size < FEWEST_POINTS or not is_scaled(invocation):
         return
     left, right, error = Centred.of(patch.thinned(64, 64))
-    found = []
+    found: list[tuple[float, int, str, np.ndarray]] = []
     for size in (size for size in (*_GROUP_SIZES[::-1], k) if size <= k <= _MOST_GROUPS * size):
         parts = dots(*(in_blocks(x, size).swapaxes(0, 1) for x in (left, right)))  # [groups, rows, columns]
         if not found:

@@ -70,9 +70,10 @@ def scattered_runs(patch: Patch) -> Iterator[Hypothesis]:
             for distance in (FRACTAL, width)
         )
         drift = np.sign(np.diff([moved[start] for start in sorted(moved)]))
+        drifts = abs(drift.sum()) >= 3
         if beside and np.median(beside) == width - FRACTAL != 0:
             cause, words = Cause.FRACTAL_OUTPUT, "each 16 belong a row below the 16 before, as in a fractal"
-        elif np.count_nonzero(below) > len(below) / 2 or (len(drift) > 2 and abs(drift.sum()) == len(drift)):
+        elif np.count_nonzero(below) > len(below) / 2 or drifts:
             cause, words = Cause.WRONG_STRIDE, "their distance from their own changes with each row"
         else:
             cause, words = Cause.MISPLACED_OUTPUT, "one belongs {:+} elements on, another {:+}".format(*moved.values())
@@ -157,8 +158,8 @@ def _moved(patch: Patch, point: int, offset: int) -> Iterator[Hypothesis]:
         length = math.prod(shape[axis + 1 :])
         lines = "rows" if axis == len(shape) - 2 else f"indices along axis {axis}"
         cause = Cause.WRONG_BATCH if axis < len(shape) - 2 and not mismatch.roles.image_rank else Cause.WRONG_STRIDE
-        line, place = divmod(point + offset, length)
-        if line and not (point - place) % line and (stride := (point - place) // line) > 0:
+        line, within = divmod(point + offset, length)
+        if line and not (point - within) % line and (stride := (point - within) // line) > 0:
             explanation = f"The output's {lines} were stored {stride} elements apart, not {length}"
             predict = partial(_stored_apart, length, stride)
             yield Hypothesis(cause, explanation, predict, freedom=2 * FITTED, final=True, second_choice=True)

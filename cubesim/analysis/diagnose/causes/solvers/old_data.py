@@ -42,7 +42,7 @@ def padding_nans(patch: Patch) -> Iterator[Hypothesis]:
     wrong = patch.matrix.view(patch.mismatch.wrong)
     for lines in (wrong[:, patch.columns].all(1), wrong[patch.rows].all(0)):
         runs = np.diff(np.flatnonzero(np.diff(lines, prepend=False, append=False)))[::2]
-        scattered = np.median(runs) < 4 and lines[1:-1].any() if len(runs) else False
+        scattered = np.median(runs) < 4 and np.asarray(lines)[1:-1].any() if len(runs) else False
         if scattered or (patch.mismatch.wrong.all() and patch.matrix.k % FRACTAL):
             which = "Scattered lines are" if scattered else "Every element is"
             explanation = f"{which} NaN or Inf, as when old data pads a sum of {patch.matrix.k} terms"
@@ -55,7 +55,8 @@ def _not_finite(patch: Patch) -> np.ndarray:
 
 
 def _is_confined(patch: Patch) -> bool:
-    return bool(np.count_nonzero(patch.mismatch.wrong) < patch.mismatch.wrong.size / 2)
+    wrong = patch.matrix.view(patch.mismatch.wrong)
+    return bool(wrong.any(0).mean() * wrong.any(1).mean() < 0.5)
 
 
 def _paddings(patch: Patch) -> list[int]:
@@ -70,7 +71,7 @@ def _paddings(patch: Patch) -> list[int]:
 
 
 def _is_dense(patch: Patch) -> bool:
-    return bool(patch.wrong.mean() > 0.4 and np.isfinite(patch.device).all())
+    return bool(patch.wrong.mean() > 0.2 and np.isfinite(patch.device).all())
 
 
 def added_data(patch: Patch) -> Iterator[Hypothesis]:
@@ -161,8 +162,8 @@ def replaced_data(patch: Patch) -> Iterator[Hypothesis]:
         return
     if np.count_nonzero(wrong) < _FEWEST_UNWRITTEN or wrong.mean() < 0.75:
         return
-    if support := _random_bits(patch):
-        yield Hypothesis(Cause.UNWRITTEN_OUTPUT, "The elements hold random bits, as if never written", support=support)
+    if spans := _random_bits(patch):
+        yield Hypothesis(Cause.UNWRITTEN_OUTPUT, "The elements hold random bits, as if never written", support=spans)
         return
     if not _is_dense(patch):
         return
@@ -201,7 +202,7 @@ def _is_last_bytes(patch: Patch) -> bool:
 def _never_reached(patch: Patch) -> bool:
     """Whether the wrong elements are those that nothing is added to."""
     few = patch.thinned(32, 32)
-    return np.count_nonzero(few.wrong) >= _FEWEST_UNWRITTEN and not (few.expected - few.addend)[few.wrong].any()
+    return bool(np.count_nonzero(few.wrong) >= _FEWEST_UNWRITTEN and not (few.expected - few.addend)[few.wrong].any())
 
 
 def _random_bits(patch: Patch) -> str | None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,14 @@ _MOST_INVERTED = 1 << 17  # elements, of which a dozen float64 arrays are held
 _MOST_STEPS = 3
 _REACHES = (1 / 64, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 16, 64)  # in standard deviations of the step's result
 _REFINEMENTS = 10
+
+
+class Inner(NamedTuple):
+    """What the device must have had after one step. The mismatch shares the output's `wrong`."""
+
+    place: str
+    mismatch: Mismatch
+    ambiguous: np.ndarray  # several values give the device's output, as on both sides of GELU's dip; or none does
 
 
 def with_products(mismatch: Mismatch) -> Mismatch:
@@ -43,11 +52,8 @@ def with_products(mismatch: Mismatch) -> Mismatch:
     return replace(mismatch, products=matrices, inexactness=min(float(finite(3 * gap / size)), 1 / 64))
 
 
-def inner_mismatches(mismatch: Mismatch) -> Iterator[tuple[str, Mismatch]]:
-    """For each of the last steps that only elementwise ones follow: its place, and what the device must have had there.
-
-    They share the mismatch's `wrong`.
-    """
+def inner_steps(mismatch: Mismatch) -> Iterator[Inner]:
+    """The last few steps of a composition that sum, and that only elementwise ones follow."""
     invocation, shape = mismatch.invocation, mismatch.expected.shape
     if (
         invocation is None
@@ -65,10 +71,10 @@ def inner_mismatches(mismatch: Mismatch) -> Iterator[tuple[str, Mismatch]]:
         with suppress(CubeSimError):  # a later step takes no float64
             later = partial(lambda later, x: invocation.pick_reference(later(x)), later_steps(tape, step.positions[0]))
             if inner := _before(mismatch, step, later):
-                yield step.place, with_products(inner)
+                yield inner
 
 
-def _before(mismatch: Mismatch, step: Step, later: Callable[[np.ndarray], np.ndarray]) -> Mismatch | None:
+def _before(mismatch: Mismatch, step: Step, later: Callable[[np.ndarray], np.ndarray]) -> Inner | None:
     call, shape = step.first.call, mismatch.expected.shape
     right = call.run()
     if not isinstance(right, np.ndarray):
@@ -79,19 +85,18 @@ def _before(mismatch: Mismatch, step: Step, later: Callable[[np.ndarray], np.nda
         return None
     whole = Patch(mismatch, mismatch.plain, np.arange(mismatch.plain.shape[0]), np.arange(shape[-1]))
     error, slack = whole.error.reshape(shape), whole.slack.reshape(shape)
-    (up, up_slope), (down, down_slope) = (
+    (up, up_slope, up_again), (down, down_slope, down_again) = (
         _root(lambda change: later(own + change) - start - error, -error, sign * spread) for sign in (1, -1)
     )
     nearest = ~(abs(down) < abs(up)) & np.isfinite(up)
     change, slope = np.where(nearest, up, down), np.where(nearest, up_slope, down_slope)
-    # Where two values give the device's, as on both sides of GELU's dip, or none does, the element says little.
     doubt = np.fmax(slack / abs(slope), np.where(abs(up) + abs(down) < 8 * abs(change), up - down, 0) / 2)
     noise = np.fmin(np.where(np.isfinite(change), doubt, np.inf), 4 * spread)
     device = cast(np.where(np.isfinite(whole.device.reshape(shape)), own + finite(change), np.nan), right.dtype)
     subcalls = Subcalls(step.first, right, Room.of(step.first, [call.plan]))
-    return Mismatch(
-        step.first, device, right, partial(values_at, own), partial(values_at, noise), mismatch.wrong, subcalls
-    )
+    unrounded, noise_at = partial(values_at, own), partial(values_at, noise)
+    inner = Mismatch(step.first, device, right, unrounded, noise_at, mismatch.wrong, subcalls)
+    return Inner(step.place, with_products(inner), up_again | down_again | (np.isnan(up) == np.isnan(down)))
 
 
 def _is_elementwise(later: Callable[[np.ndarray], np.ndarray], own: np.ndarray, start: np.ndarray, size: float) -> bool:
@@ -99,22 +104,26 @@ def _is_elementwise(later: Callable[[np.ndarray], np.ndarray], own: np.ndarray, 
     return np.array_equal(later(own + size * changed)[~changed], start[~changed], equal_nan=True)
 
 
-def _root(gap: Callable[[np.ndarray], np.ndarray], at_zero: np.ndarray, unit: float) -> tuple[np.ndarray, np.ndarray]:
-    """For each element, the first multiple of `unit` at which `gap` is zero, or NaN; and the slope there."""
+def _root(
+    gap: Callable[[np.ndarray], np.ndarray], at_zero: np.ndarray, unit: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each element's first zero of `gap` in the direction of `unit`, or NaN; the slope there; and if more follow."""
     low, high = np.zeros(at_zero.shape), np.full(at_zero.shape, np.nan)
-    at_low, at_high = at_zero, high
+    at_low, at_high, again = at_zero, high, np.zeros(at_zero.shape, bool)
 
-    def narrow(change: np.ndarray, where: np.ndarray | bool) -> None:
+    def narrow(change: np.ndarray, where: np.ndarray) -> np.ndarray:
         nonlocal low, high, at_low, at_high
         found = gap(finite(change))
         beyond = where & (found * at_zero <= 0)
         short = where & ~beyond
         low, at_low = np.where(short, change, low), np.where(short, found, at_low)
         high, at_high = np.where(beyond, change, high), np.where(beyond, found, at_high)
+        return found
 
     for reach in _REACHES:
-        narrow(np.full(low.shape, reach * unit), np.isnan(high))
+        passed = ~np.isnan(high)
+        again |= passed & (narrow(np.full(low.shape, reach * unit), ~passed) * at_zero > 0)
     for _ in range(_REFINEMENTS):
         narrow((low + high) / 2, ~np.isnan(high))
     slope = (at_high - at_low) / (high - low)
-    return low - finite(at_low / slope) + 0 * high, slope
+    return low - finite(at_low / slope) + 0 * high, slope, again

@@ -12,7 +12,7 @@ from cubesim.analysis.diagnose.causes.description import describe_residual
 from cubesim.analysis.diagnose.causes.extent import Extent, extent_of
 from cubesim.analysis.diagnose.causes.guesses.composed import at_place
 from cubesim.analysis.diagnose.causes.hypothesis import is_faint, within_noise
-from cubesim.analysis.diagnose.causes.inner import inner_mismatches, with_products
+from cubesim.analysis.diagnose.causes.inner import inner_steps, with_products
 from cubesim.analysis.diagnose.causes.mismatch import AtPoints, Mismatch
 from cubesim.analysis.diagnose.causes.ranking import Trial
 from cubesim.analysis.diagnose.causes.trials import Budget, Round
@@ -154,13 +154,16 @@ def _next_faults(search: Round) -> list[_Found]:
     firm = list(takewhile(lambda each: not each.hypothesis.flexible, trials))
     if found := _first_accepted(search, firm):
         return found
-    inner = [(place, Round(each, search.budget, search.seed)) for place, each in inner_mismatches(search.mismatch)]
+    rounds = [(each, Round(each.mismatch, search.budget, search.seed)) for each in inner_steps(search.mismatch)]
 
     def inside(stage: Callable[[Round], Iterable[Trial]]) -> list[_Found]:
-        for place, step in inner:
+        for inner, step in rounds:
             own = (each for each in stage(step) if each.coverage > 0.5 and each.hypothesis.cause not in _OF_LATER_STEPS)
             if found := _first_accepted(step, own):
-                return [replace(each, explanation=at_place(f"At {place}", each.explanation)) for each in found]
+                wrong = inner.mismatch.wrong
+                box = bounding_box(np.unpackbits(found[0].extent.packed, count=wrong.size).reshape(wrong.shape) > 0)
+                wrong[box] &= ~inner.ambiguous[box]  # they say nothing against it
+                return [replace(each, explanation=at_place(f"At {inner.place}", each.explanation)) for each in found]
         return []
 
     return (

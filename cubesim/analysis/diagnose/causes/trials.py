@@ -82,9 +82,9 @@ class Round:
 
     def inferred(self) -> Iterator[Trial]:
         """The rest, after `reproduced`. More are sought only if the caller asks for more."""
-        yield from self.correlated
         yield from self._two_faults()
         yield from self._last_resorts(LAST_RESORTS)
+        yield from self.correlated
         yield from self._near_miss()
         yield from self._last_resorts(STATISTICAL)
         yield from [each for each in self.best if each.is_narrow or each.is_loose]

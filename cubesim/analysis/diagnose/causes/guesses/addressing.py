@@ -17,6 +17,7 @@ from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.blocks import round_up
 from cubesim.ops.invocation import Invocation
+from cubesim.ops.products import Head
 from cubesim.report.display import counted
 
 _MOST_ROWS = 130
@@ -29,15 +30,17 @@ def taken(axis: int, indices: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 def batches(invocation: Invocation) -> Iterator[Guess]:
     names, first = invocation.call.roles.axes, product_at(invocation.call, 0)
-    cause = Cause.WRONG_EXPERT if first and first.label.kind == "expert" else Cause.WRONG_BATCH
+    page_size = first.storage.page_size if isinstance(first, Head) and first.storage else None
     for buffer in operands(invocation):
         x = buffer.array
         for axis in (axis for axis in range(x.ndim - 2) if x.shape[axis] > 1):
-            by_head = len(names) == x.ndim and names[axis] == "head"
-            guess, own = (
-                misreading(invocation, buffer, Cause.WRONG_HEAD if by_head else cause),
-                np.arange(x.shape[axis]),
-            )
+            if not axis and page_size in x.shape[1:-1]:
+                cause = Cause.WRONG_PAGE
+            elif len(names) == x.ndim and names[axis] == "head":
+                cause = Cause.WRONG_HEAD
+            else:
+                cause = Cause.WRONG_EXPERT if first and first.label.kind == "expert" else Cause.WRONG_BATCH
+            guess, own = misreading(invocation, buffer, cause), np.arange(x.shape[axis])
             readings = {"index 0": 0 * own, "the next index": np.roll(own, -1), "the index before": np.roll(own, 1)}
             for words, indices in readings.items():
                 yield guess(f"Along its axis {axis}, {buffer.name} was read at {words}", taken, axis, indices)

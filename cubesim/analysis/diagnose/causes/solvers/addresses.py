@@ -163,7 +163,8 @@ class _Memory:
         middle = int(self.addresses[np.argmax(np.cumsum(terms) >= terms.sum() / 2)])
         for unit, extent in self._axes():
             for start, stop in _ranges_that_show(self.addresses // unit % extent, terms):
-                yield Walk(unit, extent, unit, shift=shift, start=start, stop=min(stop, extent))
+                if stop < extent or start * unit != -shift:  # or else the walk starts again
+                    yield Walk(unit, extent, unit, shift=shift, start=start, stop=min(stop, extent))
             index = middle // unit % extent
             if index and not shift % index and unit + shift // index >= 0 and unit > 1:
                 yield Walk(unit, extent, unit + shift // index)

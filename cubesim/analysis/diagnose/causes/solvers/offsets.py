@@ -7,16 +7,14 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simplest
-from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.lines import (
     FEWEST_VALUES,
     LINES,
     coefficients,
     long_enough,
     look_up,
-    weights_of,
 )
-from cubesim.analysis.diagnose.subject import values_at
 
 _MOST_COPIES = 1 << 10
 
@@ -63,27 +61,3 @@ def line_offsets(patch: Patch) -> Iterator[Hypothesis]:
             yield Hypothesis(
                 Cause.MISPLACED_BIAS, explanation, partial(predict, axis), freedom=4 * FITTED, flexible=True
             )
-
-
-def row_statistics(patch: Patch) -> Iterator[Hypothesis]:
-    """A norm's rows with a mean and a deviation of their own, under the right scale and addend of each column."""
-    mismatch = patch.mismatch
-    scale, addend = (
-        next((x for x in mismatch.given(names).values() if x.size == mismatch.plain.shape[1]), None)
-        for names in (mismatch.roles.scales, mismatch.roles.addends)
-    )
-    if addend is None or patch.matrix.form or not long_enough(patch, 1) or len(patch.columns) < FRACTAL:
-        return
-
-    def predict(patch: Patch) -> np.ndarray:
-        gains = np.ones(len(patch.columns)) if scale is None else values_at(scale, patch.columns)
-        normalised = finite(patch.unrounded - values_at(addend, patch.columns))
-        weights = np.sqrt(weights_of(patch))
-        basis = np.stack(np.broadcast_arrays(normalised, gains), -1)
-        weighted = basis * weights[..., None]
-        normal = np.einsum("rci,rcj->rij", weighted, weighted)
-        solved = np.linalg.pinv(finite(normal)) @ np.einsum("rci,rc->ri", weighted, patch.error * weights)[..., None]
-        return patch.unrounded + np.einsum("rci,ri->rc", basis, solved[..., 0])
-
-    explanation = "Each row was normalised with a mean or a deviation that is not its own"
-    yield Hypothesis(Cause.WRONG_SCALE, explanation, predict, freedom=8 * FITTED, flexible=True)

@@ -60,6 +60,7 @@ DEAR: tuple[Solver, ...] = (
 LAST_RESORTS: tuple[Solver, ...] = (
     narrow_sums.narrow_sums,
     sparse.scattered_indices,
+    sparse.unknown_indices,
     decodings.other_decodings,
     moves.scattered_runs,
     moves.mixed_rows,
@@ -71,7 +72,6 @@ STATISTICAL: tuple[Solver, ...] = (
     formulas.unknown_statistics,
     borders.foreign_padding,
     borders.seams,
-    sparse.unknown_indices,
     k_groups.zero_points,
     k_groups.other_scales,
     foreign_blocks.unknown_block,

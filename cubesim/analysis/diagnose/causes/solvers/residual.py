@@ -8,14 +8,10 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
-from cubesim.analysis.diagnose.causes.solvers.queries import Queries
-from cubesim.ops.products import Head
-from cubesim.report.display import percent
+from cubesim.analysis.diagnose.causes.mismatch import Patch, rms
 
 FEWEST_VALUES = 64
 UNRELATED = 0.2
-_K_STEPS = (8, 16, 32, 64, 128, 256)
 _RANK_LINES = 80
 _GROSS = 8  # slacks
 
@@ -39,24 +35,6 @@ def rounding_noise(patch: Patch) -> Iterator[Hypothesis]:
         explanation = f"The errors are those of steps that keep about {-math.log2(typical) - 1:.0f} bits"
         support = "They are erratic and bounded, as rounding errors are; which step it is was not found."
         yield Hypothesis(Cause.OUTPUT_PRECISION, explanation, support=support)
-
-
-def foreign_keys(patch: Patch) -> Iterator[Hypothesis]:
-    """Keys that no input holds joined the softmax: the right output shrinks by their share, and they add the rest."""
-    if not isinstance(patch.matrix.form, Head) or patch.points.size < 4 * FEWEST_VALUES:
-        return
-    length = Queries(patch).length
-    error, right = (x - x.mean() for x in (patch.error, finite(patch.unrounded)))
-    share, doubt = -(error * right).mean() / np.square(right).mean(), rms(error) / rms(right) / math.sqrt(error.size)
-    # Added keys make errors whose square is about their share; replaced ones make twice that, and a gain far less.
-    added = 0.4 < np.square(rms(error) / rms(right)) / share < 1.5 and share > 4 * doubt
-    paddings = {-length % size: size for size in _K_STEPS[::-1] if length % size}
-    misfits = {padding: abs(share - padding / (length + padding)) for padding in paddings}
-    if added and misfits and misfits[padding := min(misfits, key=misfits.__getitem__)] < 3 * doubt + share / 4:
-        taken = percent(float(share))
-        explanation = f"Other keys took {taken} of the weight, as when {length} are padded by {padding} with old data"
-        support = "A regression on the right output shows keys added, and not replaced."
-        yield Hypothesis(Cause.UNMASKED_TAIL, explanation, support=support)
 
 
 def error_rank(patch: Patch) -> int:

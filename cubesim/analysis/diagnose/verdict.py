@@ -33,6 +33,7 @@ from cubesim.report.display import counted
 from cubesim.report.metrics import measure, ranked
 
 _WORST_SHOWN = 3
+_TELLING = 2
 _OTHER_KEYS = (Cause.DROPPED_KEY_BLOCK, Cause.UNMASKED_TAIL, Cause.MASK_MISALIGNED)
 _FEWEST_EXPLAINED, _EXPLAINED_SHARE = 16, 0.8
 _ASSUMED_K = 4096  # of the sums behind arrays that come with no operator
@@ -65,8 +66,8 @@ def diagnose_parts(invocation: Invocation, read: Callable[[list[Part]], list[Any
         room = Room.of(invocation, [part for part, _ in parts])
         for (part, own), device in zip(parts, read([part for part, _ in parts]), strict=False):
             if device is not None:
-                # Only one result is shown, so one known cause is enough.
-                explain = not any(each.faults and each.cause for each in diagnoses)
+                # Only one result is shown, so one telling cause is enough.
+                explain = not any(_insight(each) == _TELLING for each in diagnoses)
                 subcalls = Subcalls(own, np.asarray(part.of(simulation.result)), room)
                 diagnosis = _diagnose(subcalls, device, simulation, explain)
                 diagnoses.append(
@@ -74,9 +75,16 @@ def diagnose_parts(invocation: Invocation, read: Callable[[list[Part]], list[Any
                 )
     if not diagnoses:
         raise CubeSimError("device_output is required, got None", Status.PARAM_NULLPTR)
-    worst = max(diagnoses, key=lambda each: (SEVERITY.index(each.verdict), bool(each.faults and each.cause)))
+    worst = max(diagnoses, key=lambda each: (SEVERITY.index(each.verdict), _insight(each)))
     others = ", ".join(f"{each.part} ({each.verdict})" for each in diagnoses if each is not worst)
     return replace(worst, remarks=(*worst.remarks, f"Other results: {others}.")) if others else worst
+
+
+def _insight(diagnosis: Diagnosis) -> int:
+    """A mere factor in one result often follows from a fault that another result shows."""
+    if not diagnosis.faults or not diagnosis.cause:
+        return 0
+    return _TELLING - 1 if diagnosis.cause in (Cause.WRONG_SCALE, Cause.CONSTANT_GAIN) else _TELLING
 
 
 def _of_arrays(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:

@@ -1,6 +1,7 @@
 """Casts and the MX quantiser, as operators. Their float64 reference is the input itself."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -217,6 +218,12 @@ def _mx_mistakes(plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
         "one too low": lambda own, *_: own - 1,
     }.items():
         yield Mistake("wrong_scale", f"Each scale's exponent was {words}", run=partial(with_scales, rule))
+
+    def flushed() -> MXArray:
+        right = mx_quantize.prepare(**arguments).run()
+        return replace(right, elements=convert(right.elements, Conversion(right.format, flush=True), to=right.format))
+
+    yield Mistake("output_precision", "Subnormal elements were flushed to zero", run=flushed)
 
     def with_other_exponents(change: int) -> MXArray:
         right = mx_quantize.prepare(**arguments).run()

@@ -33,7 +33,7 @@ from cubesim.ops.vector.expressions import Expression, Term, elementwise_express
 from cubesim.ops.vector.rowwise import float32_plan, padded_lengths
 
 _SWIGLU_ROLES = Roles(approximate=2)
-_ROTARY_ROLES = Roles(scales=("cos", "sin"), summands=("x",))
+_ROTARY_ROLES = Roles(summands=("x", "cos", "sin"))
 # By mode: the axis along which a pair's two values lie once the last axis is split, and their partners' signs.
 _PAIRS = {"half": (-2, np.array([[-1], [1]], np.float32)), "interleave": (-1, np.array([-1, 1], np.float32))}
 

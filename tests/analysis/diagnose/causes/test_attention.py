@@ -88,3 +88,38 @@ def test_a_first_block_that_is_wholly_hidden_gives_nan():
 def test_a_window_that_is_one_too_wide():
     device = kernel(CAUSAL | (KEY < ROW + 260 - 65))
     assert_named("mask_misaligned", "first visible key lay 1 too early", device, attention, Q, K, V, window=(64, 0))
+
+
+def test_faults_in_the_scores():
+    assert_named(
+        "dropped_k_range", "channels 48:64", kernel(False, k=replaced(K, np.s_[..., 48:], 0)), attention, Q, K, V
+    )
+    unhidden = attention(Q, K, V, bias=np.float32(CAUSAL * -3))
+    assert_named("wrong_mask", "only added -3", unhidden, attention, Q, K, V, causal="bottom_right")
+    assert_named("mask_misaligned", "another range", kernel(KEY > ROW % 8 * 9 + 100), attention, Q, K, V, causal=True)
+
+
+def test_a_block_of_values_that_no_input_holds():
+    device = kernel(False, v=replaced(V, np.s_[:, :, 96:192], normal("fp16", *V.shape, seed=5)))
+    assert_named("stale_buffer", "other data took the place", device, attention, Q, K, V)
+
+
+def test_keys_are_looked_up_in_the_cache():
+    pages, lengths = [x[0].swapaxes(0, 1)[:288].reshape(9, 32, 2, 64) for x in (K, V)], {"kv_lengths": [150]}
+    device = attention(Q, *pages, block_table=[[2, 8, 3, 6, 1]], **lengths)
+    words = "pages 8:9, in place of 0:1"
+    assert_named("wrong_page", words, device, attention, Q, *pages, block_table=[[2, 0, 3, 6, 1]], **lengths)
+    q, k, v = (x[0].swapaxes(0, 1) for x in (Q, K, V))
+    packed = {"layout": "TND", "q_lengths": [20, 20], "kv_lengths": [170, 130]}
+    device = attention(q, *(x[np.r_[:170, 20:150]] for x in (k, v)), **packed)
+    assert_named("wrong_offset", "from token 20 on, not 170", device, attention, q, k, v, **packed)
+
+
+def test_faults_in_what_the_forward_pass_saved():
+    dy = normal("fp16", *Q.shape, seed=2)
+    output, row_max, row_sum = attention(Q, K, V, statistics="max_sum")
+    for cause, changes in (
+        ("wrong_head", {"row_max": row_max[:, [0] * 4], "row_sum": row_sum[:, [0] * 4]}),
+        ("wrong_stride", {"output": output.swapaxes(1, 2).reshape(output.shape)}),
+    ):
+        assert diagnose(attention_backward(dy, Q, K, V, **changes), attention_backward, dy, Q, K, V).cause == cause

@@ -7,14 +7,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.solvers.samples import Candidate, Sample
+from cubesim.analysis.diagnose.causes.solvers.samples import CAUSES, Candidate, Sample, mapped
 from cubesim.formats.blocks import ceil_div, round_up
-from cubesim.formats.catalog import BFLOAT16, FLOAT16, Format
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.ops.vector.call import rounded_to
 from cubesim.ops.vector.expressions import Changes, Term, Values
 
 _SIZES = (*range(16, 256, 16), 8, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192)
 _MOST_BLOCKS = 256
+_MISPLACED = {"scale": Cause.MISPLACED_SCALE, "addend": Cause.MISPLACED_BIAS, "mask": Cause.MASK_MISALIGNED}
 
 Variant: TypeAlias = tuple[Cause, str, Changes]
 
@@ -30,6 +31,8 @@ def changed_blocks(sample: Sample) -> Iterator[Candidate]:
     length, statistics = sample.expression.length, sample.statistics
     statistics = [each for each in statistics if sample.right[each.arguments[0]].shape[1] == length]
     for size in block_sizes(length):
+        for cause, words, changes in _misread_operands(sample, size):
+            yield Candidate(cause, f"with blocks of {size}, {words}", changes, 12)
         for term in statistics:
             later = [each for each in statistics if term in each.terms()[:-1]]
             family = _scans if term.statistic.running else _merges
@@ -39,6 +42,23 @@ def changed_blocks(sample: Sample) -> Iterator[Candidate]:
             cause = Cause.MISSING_RESCALE if _is_peak(statistics[0], statistics[1:]) else Cause.DROPPED_K_RANGE
             explanation = f"each block of {size} took {' and '.join(map(str, statistics))} of its own values alone"
             yield Candidate(cause, explanation, dict.fromkeys(statistics, partial(_of_own_block, size)), 12)
+
+
+def _misread_operands(sample: Sample, size: int) -> Iterator[Variant]:
+    """A scale, an addend or a mask lacks the block's offset, or reaches only some blocks."""
+
+    def only_in(kept: np.ndarray, values: Values, term: Term) -> np.ndarray:
+        return np.where(kept, values.own(term), term.role == "scale")
+
+    columns = np.arange(sample.expression.length)
+    operands = [each for each in sample.terms if each.role in _MISPLACED and each.by_rows and not each.arguments]
+    operands = [each for each in operands if sample.right[each].shape[1] == len(columns)]
+    for group in [*([each] for each in operands), *([operands] if len(operands) > 1 else [])]:
+        words, change = f"each read the first one's {' and '.join(map(str, group))}", mapped(np.take, columns % size, 1)
+        yield _MISPLACED[group[0].role], words, dict.fromkeys(group, change)
+    for term in operands:
+        for words, kept in (("all but the first", columns < size), ("the last", columns < columns[-1] // size * size)):
+            yield CAUSES[term.role].missing, f"{term} was left out of {words}", {term: partial(only_in, kept)}
 
 
 def _is_peak(term: Term, later: list[Term]) -> bool:
@@ -94,6 +114,14 @@ def _merges(sample: Sample, term: Term, later: list[Term], size: int) -> Iterato
             if sample.expression.rows.length > 1:
                 yield Cause.MISSING_RESCALE, f"{words} the output was not rescaled", {term: change, **kept}
                 yield Cause.MISSING_RESCALE, f"{words} neither the output nor the sum was rescaled", {term: change}
+        for index, words in ((0, "first"), (-1, "last")) if not sample.is_faint else ():
+            peak = partial(lambda index, values, _: _by_block(size, values, term)[:, index, None], index)
+            changes = {term: peak, total.arguments[0]: mapped(partial(rounded_to, FLOAT32))}
+            yield (
+                Cause.INTERMEDIATE_OVERFLOW,
+                f"only the {words} one's maximum was subtracted, so exp overflowed",
+                changes,
+            )
         return
     if term.statistic.ufunc is not np.add:
         return

@@ -40,9 +40,9 @@ def changed_formulas(patch: Patch) -> Iterator[Hypothesis]:
     if (many := Sample.of(patch, _ROWS_FOR_STATISTICS)) is None:
         return
     used, candidates = _looked_up(many)
-    yield from many.best(each for _, each in candidates)
+    yield from (found := list(many.best(each for _, each in candidates)))
     few = Sample.around(many.expression, patch, _ROWS_FOR_STEPS) if many.expression.rows.length > 1 else many
-    yield from few.best(chain(changed_steps(few), changed_blocks(few)))
+    yield from few.best(chain(changed_steps(few), changed_blocks(few)), any(each.stated for each in found))
     if used and (hypothesis := _refitted(used, candidates)).predict:
         yield hypothesis
 

@@ -39,7 +39,7 @@ class _Loss(NamedTuple):
     @property
     def is_plausible(self) -> bool:
         if self.ingredient == _SCALE:  # any factor may be, but a lower one looks like a loss of the scores
-            return self.explained > (0.3 if self.times > 0 else 0.6)
+            return abs(self.times) > 0.05 and self.explained > (0.3 if self.times > 0 else 0.6)
         return 0.6 < self.times < 1.6
 
 
@@ -75,15 +75,20 @@ def _effects(queries: Queries, size: int) -> dict[str, np.ndarray]:
     return effects
 
 
+def _centred(x: np.ndarray) -> np.ndarray:
+    """Old data need not have the values' mean."""
+    return x - x.mean(-1, keepdims=True)
+
+
 def _losses(samples: list[Queries]) -> tuple[list[_Loss], _Loss, int]:
     """For each ingredient the range that explains the most, then the loss of everything, and the count of values."""
     length = len(samples[0].keys)
     size = max(8, 1 << (length // _MOST_EDGES).bit_length())
-    errors = np.vstack([each.patch.error for each in samples])
+    errors = _centred(np.vstack([each.patch.error for each in samples]))
     scales = finite(1 / rms(errors, 1))  # so that a row with an outlier counts like any other
     errors, effects, losses = (errors * scales).reshape(1, -1), [_effects(each, size) for each in samples], []
     for ingredient in (each for each in effects[0] if all(each in other for other in effects)):
-        by_block = (np.hstack([each[ingredient] for each in effects]) * scales).reshape(-1, errors.size)
+        by_block = (_centred(np.hstack([each[ingredient] for each in effects])) * scales).reshape(-1, errors.size)
         sums = np.vstack([0 * errors, by_block.cumsum(0)])
         gram, pulls = dots(sums, sums), dots(sums, errors)[:, 0]
         energies, overlaps = np.diag(gram) + np.diag(gram)[:, None] - 2 * gram, pulls - pulls[:, None]
@@ -135,22 +140,40 @@ def _cause(loss: _Loss, queries: Queries) -> Cause | None:
 def _added(samples: list[Queries], losses: list[_Loss], everything: _Loss, count: int) -> Iterator[Hypothesis]:
     """All the keys are there, and share the output with something else."""
     first, share = samples[0], everything.times
-    if max(each.explained for each in losses) > 1.5 * everything.explained + 2 * _SIGMAS**2 / count:
+    if (
+        max((each.explained for each in losses if abs(each.times) > 0.3), default=0)
+        > 1.5 * everything.explained + 2 * _SIGMAS**2 / count
+    ):
         return
     # Other keys make errors whose square is about their share. A gain makes far less.
-    added = 0 < share < 0.7 and share / 4 < everything.explained and math.sqrt(everything.explained * count) > _SIGMAS
+    added = (
+        2 / first.length < share < 0.7
+        and share / 4 < everything.explained
+        and math.sqrt(everything.explained * count) > _SIGMAS
+    )
     # What lies behind a stored sequence is known, so there a small share is something else.
-    if added and (share > 0.02 if first.head.storage else first.length % 64):
+    if added and (share > 0.02 if first.head.storage else first.length % 64 and first.end.min() == first.length):
         explanation = f"Other keys took {percent(share)} of the weight, as when {first.length} are padded with old data"
         support = "A regression on the right output shows keys added, and not replaced."
         yield Hypothesis(Cause.UNMASKED_TAIL, explanation, support=support)
     # The errors that independent relative errors of 1 in the weights would make.
     units = np.vstack([rms(np.sqrt(dots(each.weights**2, each.values**2)), 1) for each in samples])
     sizes = np.log2(np.vstack([rms(each.patch.error, 1) for each in samples]) / units)
-    if len(sizes) >= 4 and np.std(sizes) < 0.6 and np.median(sizes) < -4:
+    if len(sizes) >= 4 and np.std(sizes) < 0.6 and np.median(sizes) < -3.5:
         explanation = f"The errors are those of probabilities that keep about {-np.median(sizes) - 1:.0f} bits"
         support = "They have that size in each sampled query, and no keys are missing; which step it is was not found."
         yield Hypothesis(Cause.OUTPUT_PRECISION, explanation, support=support)
+    elif (
+        len(sizes) >= 8
+        and np.std(sizes) < 0.4
+        and np.median(sizes) > -3
+        and (channels := first.head.q.shape[1]) & channels - 1
+    ):
+        explanation = (
+            f"Something was added to every score, as when the head's {channels} channels are padded with old data"
+        )
+        support = "The errors have that form in each sampled query, and no keys are missing."
+        yield Hypothesis(Cause.K_PADDING, explanation, support=support)
     elif len(first.head.q) <= 4 <= len(sizes) and np.std(sizes) > 0.6:
         explanation = "Each query's output holds a share of its own of other values, as from a split that no core wrote"
         support = "A regression shows none of the keys missing."

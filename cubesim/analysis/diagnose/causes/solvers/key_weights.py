@@ -9,9 +9,10 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simplest
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Matrix, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.solvers.block_steps import block_sizes
 from cubesim.analysis.diagnose.causes.solvers.k_range import best_range, running_sums
 from cubesim.analysis.diagnose.causes.solvers.queries import SIDES, Queries, promising, reweighted, sequence_of
-from cubesim.formats.blocks import blocks, ceil_div, in_blocks, round_up
+from cubesim.formats.blocks import blocks, ceil_div, in_blocks
 from cubesim.ops.products import Head, dots
 
 _NEIGHBOURS = 128
@@ -173,27 +174,21 @@ def block_weights(patch: Patch) -> Iterator[Hypothesis]:
     """Regress each query's output on the contributions of its key blocks."""
     if not isinstance(patch.matrix.form, Head):
         return
-    few = Queries(Patch(patch.mismatch, patch.matrix, patch.thinned(4, 1).rows, np.arange(patch.matrix.shape[1])))
-    splits = {round_up(ceil_div(few.length, count), unit) for count in (2, 3, 4, 8) for unit in (1, 16, 128)}
-    for size in sorted(
-        (size for size in {*TILE_SIZES, *splits} if size and 1 < len(few.keys) / size <= len(few.values) / 2),
-        reverse=True,
-    ):
+    few = Queries(Patch(patch.mismatch, patch.matrix, patch.thinned(8, 1).rows, np.arange(patch.matrix.shape[1])))
+    errors, slack = rms(few.patch.error, 1), rms(few.patch.slack, 1)
+    slack *= np.fmax(1, rms(few.target, 1) / rms(few.patch.unrounded, 1))
+    for size in sorted(block_sizes(few.length), reverse=True):
+        if len(few.keys) / size > len(few.values) / 2:
+            return
         parts = np.einsum("rbk,cbk->rcb", in_blocks(few.weights, size), in_blocks(few.values, size))
-        gains = np.linalg.pinv(parts, 1e-6) @ few.target[..., None]
-        if rms(few.target - (parts @ gains)[..., 0]) <= min(
-            rms(few.patch.slack) * max(1, rms(few.target) / rms(few.patch.unrounded)), rms(few.patch.error) / 4
-        ):
-            seen = np.linalg.norm(parts, axis=1) > 0
-            dropped = np.mean(((abs(gains[..., 0]) < 0.05) & seen).any(1)) > 0.5
-            cause, words = (
-                (Cause.DROPPED_KEY_BLOCK, "left out")
-                if dropped
-                else (Cause.MISSING_RESCALE, "weighted wrongly against each other")
-            )
-            yield Hypothesis(
-                cause,
-                f"Blocks of {size} keys are each right, but were {words}",
-                support="Solving for their weights reproduces the sampled queries.",
-            )
+        norms = np.linalg.norm(parts, axis=1, keepdims=True)
+        gains = np.linalg.pinv(finite(parts / norms), 1e-6) @ few.target[..., None]
+        left = rms(few.target - (finite(parts / norms) @ gains)[..., 0], 1)
+        if np.mean(left <= np.minimum(slack + errors / 64, errors / 4)) > 0.5:
+            # A block that is left out is so for every query.
+            dropped = (np.median(abs(gains[..., 0] / norms[:, 0]), 0) < 0.01).any()
+            cause = Cause.DROPPED_KEY_BLOCK if dropped else Cause.MISSING_RESCALE
+            words = "some were left out" if dropped else "were weighted wrongly against each other"
+            support = "Solving for their weights reproduces the sampled queries."
+            yield Hypothesis(cause, f"Blocks of {size} keys are each right, but {words}", support=support)
             return

@@ -7,10 +7,10 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, finite
-from cubesim.analysis.diagnose.causes.solvers.k_range import running_sums
+from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, Patch, finite, rms, spread
+from cubesim.analysis.diagnose.causes.solvers.k_range import best_range, running_sums
 from cubesim.analysis.diagnose.causes.solvers.queries import Mask, Queries, masked, promising, reweighted
-from cubesim.ops.products import Head
+from cubesim.ops.products import Head, dots
 from cubesim.report.display import counted
 
 _SHIFTS = (1, -1, 2, -2, 16, -16)
@@ -140,3 +140,28 @@ def hidden_first_blocks(patch: Patch) -> Iterator[Hypothesis]:
     for size in TILE_SIZES:
         explanation = f"Queries whose first {size} keys are all hidden give NaN, from -Inf less a maximum of -Inf"
         yield Hypothesis(Cause.WRONG_MASK, explanation, partial(predict, size), freedom=4)
+
+
+def own_edges(patch: Patch) -> Iterator[Hypothesis]:
+    """Solve for each query alone which range of keys it saw."""
+    if not isinstance(patch.matrix.form, Head) or patch.matrix.shape[1] < 16:
+        return
+    few = Queries(Patch(patch.mismatch, patch.matrix, patch.thinned(4, 1).rows, spread(patch.matrix.shape[1], 32)))
+    weights = np.where(few.hidden & (few.keys >= few.first) & (few.keys < few.end), 0, few.unmasked_weights)
+    ranges = [
+        best_range(running_sums(row * (few.values - target[:, None])), 0 * target, 1e6 * running_sums(row[None])[0])
+        for row, target in zip(weights, few.target, strict=True)
+    ]
+    first, end, _ = np.transpose(ranges)[..., None]
+    seen = weights * (few.keys >= first) * (few.keys < end)
+    errors = rms(few.patch.error, 1)
+    left = rms(dots(seen / seen.sum(1, keepdims=True), few.values) - few.target, 1)
+    if len(left) > 1 and (fits := left <= np.minimum(rms(few.patch.slack, 1) + errors / 64, errors / 4)).mean() > 0.5:
+        row = fits.argmax()
+        explanation = (
+            f"Each query saw another range of keys: query {few.rows[row]} saw {first[row, 0]:.0f}:{end[row, 0]:.0f}, "
+            f"not {few.first[row, 0]}:{few.end[row, 0]}"
+        )
+        inverted = np.median((seen * ~few.hidden).sum(1) / seen.sum(1)) < 0.25
+        cause = Cause.WRONG_MASK if inverted or few.hides_only_a_tail else Cause.MASK_MISALIGNED
+        yield Hypothesis(cause, explanation, support="Those ranges reproduce the sampled queries.")

@@ -68,6 +68,7 @@ LAST_RESORTS: tuple[Solver, ...] = (
 # These, too, but they tell less than a guess that misses only by what lay beyond a buffer.
 STATISTICAL: tuple[Solver, ...] = (
     key_weights.block_weights,
+    masks.own_edges,
     key_sources.replaced_keys,
     formulas.unknown_statistics,
     borders.foreign_padding,

@@ -79,7 +79,7 @@ def _padded(used: Used) -> Iterator[Candidate]:
         value = float(np.median(used.solved[used.wrong]))
         value = simplest(value - np.median(used.doubt), value + np.median(used.doubt))
         words = f"{{}} took in the number {value:.6g}, from padding or as its starting value"
-        yield from used.candidates(Cause.UNMASKED_TAIL, words, _joined(lambda *_: value))
+        yield from used.candidates(Cause.UNMASKED_TAIL, words, _joined(lambda *_: value), FITTED * bool(value))
 
     def next_rows(values: Values, term: Term) -> np.ndarray:
         following = np.minimum(values.rows + 1, sample.expression.count - 1)

@@ -119,16 +119,18 @@ def sequence_of(matrix: Matrix) -> str:
 
 
 def of_sequence(patch: Patch, rows: int, columns: int) -> list[Queries]:
-    """About so many wrong queries, from several heads of the sequence if one has too few."""
+    """About so many wrong queries, from several heads of the sequence, since those of one head may be alike."""
     matrix = patch.matrix
-    own = replace(patch, columns=spread(matrix.shape[1], columns)).thinned(rows, columns)
+    own = replace(patch, columns=spread(matrix.shape[1], columns))
     others = (
         replace(own, matrix=each)
         for each in patch.mismatch.neighbours(matrix, 2 * rows)
         if sequence_of(each) == sequence_of(matrix) and each.shape == matrix.shape
     )
-    patches = [own, *(each for each in others if each.wrong.mean() > own.wrong.mean() / 2)]
-    return [Queries(each) for each in patches[: max(1, rows // len(own.rows))]]
+    patches = [own, *(each for each in others if each.wrong.mean() > own.wrong.mean() / 2)][
+        : max(4, rows // len(own.rows))
+    ]
+    return [Queries(each.thinned(max(1, rows // len(patches)), columns)) for each in patches]
 
 
 def _ends(hidden: np.ndarray) -> np.ndarray:

@@ -72,12 +72,11 @@ class Sample:
         if expression.length > 1:
             rows = expression.locate(points)[0]
             chosen = np.unique(rows[wrong])
-            kept = np.isin(
-                rows, chosen[spread(len(chosen), min(most_rows, max(2, CHUNK_ELEMENTS // expression.length)))]
-            )
+            count = max(most_rows, min(_POINTS * len(chosen) // int(wrong.sum()), 32))
+            kept = np.isin(rows, chosen[spread(len(chosen), min(count, max(2, CHUNK_ELEMENTS // expression.length)))])
             points, wrong = points[kept], wrong[kept]
         random = np.random.default_rng(0)
-        some = [random.permutation(points[wrong])[:_POINTS], random.permutation(points[~wrong])[: _POINTS // 2]]
+        some = [random.permutation(points[wrong])[:_POINTS], random.permutation(points[~wrong])[:_POINTS]]
         return cls(expression, _flat(patch.mismatch, np.concatenate(some)))
 
     def whole_rows(self, rows: np.ndarray, most_columns: int) -> "Sample":
@@ -117,7 +116,8 @@ class Sample:
     @cached_property
     def is_faint(self) -> bool:
         """Whether roundings could make such errors."""
-        return bool(np.median(abs(self.patch.error[self.patch.wrong])) < rms(finite(self.patch.unrounded)) / 8)
+        errors = abs(self.patch.device - self.patch.unrounded)[self.patch.wrong]
+        return bool(np.median(errors) < rms(finite(self.patch.unrounded)) / 8)
 
     def outputs(self, changes: Changes) -> np.ndarray:
         """Before the output's rounding."""
@@ -149,7 +149,8 @@ class Sample:
 
     def solve(self, changes: Callable[[float], Changes], start: float, size: float) -> float | None:
         """The one number that brings the wrong elements nearest the device's, by Gauss-Newton steps."""
-        weights = self.patch.wrong[0] / (self.units + abs(self.patch.error[0]) / 64)
+        errors = abs(self.patch.error[0])
+        weights = self.patch.wrong[0] / (self.units + (errors + np.median(errors[: self._wrong])) / 16)
 
         def gaps(number: float) -> np.ndarray:
             return finite((self.patch.device[0] - self.outputs(changes(number))) * weights)
@@ -167,13 +168,13 @@ class Sample:
                 return simplest(number - doubt, number + doubt)
         return None
 
-    def best(self, candidates: Iterable[Candidate]) -> Iterator[Hypothesis]:
+    def best(self, candidates: Iterable[Candidate], second_choice: bool = False) -> Iterator[Hypothesis]:
         """The few that come nearest. Of those that fit alike, the first is preferred."""
         limit, scored = 0.6 * self.misfit({})[0], []
         for each in candidates:
             wrong, right = self.misfit(each.changes)
             if wrong < limit and not self._is_fill(each):
-                scored.append((wrong + right / 4 + each.freedom / 1000, each))
+                scored.append((wrong + right / 2 + each.freedom / 1000, each))
         causes: list[Cause] = []
         while scored and len(causes) < _MOST_TRIED:
             alike = 1.05 * min(score for score, _ in scored) + 0.02
@@ -181,7 +182,7 @@ class Sample:
             for each in tied:
                 if each.cause not in causes and len(causes) < _MOST_TRIED:
                     causes.append(each.cause)
-                    yield self.hypothesis(each, second_choice=len(causes) > 1)
+                    yield self.hypothesis(each, second_choice or len(causes) > 1)
 
     def _is_fill(self, candidate: Candidate) -> bool:
         """Many changes give zeros or NaN, and so does a kernel that never ran."""

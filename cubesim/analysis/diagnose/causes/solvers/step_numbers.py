@@ -72,7 +72,7 @@ def _factors(sample: Sample, term: Term) -> Iterator[Candidate]:
     is_addend = any(each.function is np.add and term in each.arguments for each in sample.terms)
     for number, changes in _solved(sample, term, np.multiply, 1) if _is_named_value(sample, term) else ():
         cause = CAUSES[term.role].changed
-        if number == 2 and is_addend and term.role in ("", "addend"):
+        if abs(number - 2) < 1e-3 and is_addend and term.role in ("", "addend"):
             cause = Cause.DOUBLED_BIAS if term.role else Cause.DOUBLED_ADDEND
         elif number > 0 and not term.role and not term.arguments and len(sample.terms) > 2:
             cause = Cause.WRONG_SCALE

@@ -11,7 +11,7 @@ from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.solvers.samples import CAUSES, Candidate, Sample, magnitudes, mapped
 from cubesim.analysis.diagnose.causes.solvers.step_numbers import changed_numbers
 from cubesim.analysis.diagnose.causes.solvers.values import ACTIVATIONS
-from cubesim.formats.catalog import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, Rounding
+from cubesim.formats.catalog import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, Rounding, with_fraction_bits
 from cubesim.formats.convert import convert
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.vector.expressions import Changes, Statistic, Term, Values
@@ -48,6 +48,11 @@ _TO_16_BITS = {
     "truncated to bfloat16": Conversion(BFLOAT16, Rounding.TRUNCATE),
 }
 _TO_8_BITS = {"rounded to e4m3fn": Conversion(E4M3, saturate=True), "rounded to e5m2": Conversion(E5M2)}
+_ESTIMATES = {
+    f"{words} to {bits} fraction bits": Conversion(with_fraction_bits(FLOAT32, bits), rounding)
+    for bits in (0, 8, 9, 10, 11, 12)
+    for words, rounding in (("truncated", Rounding.TRUNCATE), ("rounded", Rounding.EVEN))
+} | {"rounded up to a power of two": Conversion(with_fraction_bits(FLOAT32, 0), Rounding.CEIL)}
 _OVERFLOWS = {
     "overflowed float16": Conversion(FLOAT16),
     "saturated float16": Conversion(FLOAT16, saturate=True),
@@ -61,6 +66,7 @@ def changed_steps(sample: Sample) -> Iterator[Candidate]:
     for family in (_skipped, _other_functions):
         for term in steps:
             yield from family(sample, term)
+    yield from _other_activations(sample)
     yield from _narrowed(sample)
     yield from changed_numbers(sample)
     for term in steps:
@@ -98,8 +104,6 @@ def _other_functions(sample: Sample, term: Term) -> Iterator[Candidate]:
             yield Candidate(cause, f"{words} was taken for {term}", _taking(term, Statistic(ufunc)))
         yield Candidate(cause, f"{term} was that of the magnitudes", _taking(term, lambda x: own(abs(x))))
         return
-    for words, function in ACTIVATIONS.items() if term.role == "activation" else ():
-        yield Candidate(cause, f"{term} was replaced by {words}", _taking(term, function, term.terms()[0]))
     if own in (np.subtract, np.divide):
         of_operands = all(each.by_rows and not each.arguments for each in term.arguments)
         words, changes = f"the two sides of {term} were exchanged", _taking(term, own, *term.arguments[::-1])
@@ -112,6 +116,15 @@ def _other_functions(sample: Sample, term: Term) -> Iterator[Candidate]:
         cause = Cause.ROUNDING_MODE if family is _TO_INTEGERS else cause
         for words, function in family.items():
             yield Candidate(cause, f"{term} was computed with {words}", _taking(term, function))
+
+
+def _other_activations(sample: Sample) -> Iterator[Candidate]:
+    for term in sample.terms:
+        operands = [each for each in term.terms() if each.by_rows]
+        is_whole = term is sample.expression.result and len(operands) == 1 and not sample.statistics
+        for words, function in ACTIVATIONS.items() if is_whole or term.role == "activation" else ():
+            explanation = f"{words} took the place of {term.name or 'the function'}"
+            yield Candidate(Cause.WRONG_FORMULA, explanation, _taking(term, function, operands[0]))
 
 
 def _rounded(x: Any, step: Conversion) -> np.ndarray:
@@ -137,11 +150,12 @@ def _narrowed(sample: Sample) -> Iterator[Candidate]:
                 changes = dict.fromkeys(group, mapped(_rounded, step))
                 yield Candidate(Cause.INTERMEDIATE_OVERFLOW, f"{name} {words}", changes)
         cause = CAUSES[term.role].rounded if term.role or term.arguments else Cause.OPERAND_PRECISION
-        for words, step in (_TO_16_BITS | _TO_8_BITS if term.name else _TO_16_BITS).items():
+        narrowings = _TO_16_BITS | (_TO_8_BITS if term.name else {}) | (_ESTIMATES if term.role == "scale" else {})
+        for words, step in narrowings.items():
             changes = dict.fromkeys(group, mapped(_rounded, step))
             yield Candidate(cause, f"{name} was {words}", changes, general=group == [sample.expression.result])
     for term in terms:
-        for words, step in _TO_16_BITS.items() if term.function is np.divide else ():
+        for words, step in (_TO_16_BITS | _ESTIMATES).items() if term.function is np.divide else ():
             divisor, by_inverse = term.arguments[1], partial(lambda step, x, y: x * _rounded(1 / y, step), step)
             explanation = f"the inverse of {divisor} was {words}"
             yield Candidate(CAUSES[divisor.role].rounded, explanation, _taking(term, by_inverse))

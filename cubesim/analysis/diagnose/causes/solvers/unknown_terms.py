@@ -6,10 +6,12 @@ from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.mismatch import finite, rms
 from cubesim.analysis.diagnose.causes.solvers.samples import mapped
 from cubesim.analysis.diagnose.causes.solvers.statistics import Used
+from cubesim.formats.catalog import BFLOAT16
+from cubesim.ops.vector.call import rounded_to
 from cubesim.ops.vector.expressions import Term
 from cubesim.report.display import percent
 
-_FEWEST_ROWS = 8
+_FEWEST_ROWS = 6
 _ALIGNMENT = 64  # a row of any other length may have been padded
 
 
@@ -47,18 +49,23 @@ def _of_sum(used: Used, own: np.ndarray, gaps: np.ndarray, terms: np.ndarray) ->
     sizes = np.maximum(abs(own), np.linalg.norm(terms, axis=1) / used.term.statistic.divisor)
     size, doubt = float(np.median(abs(gaps) / sizes)), 3 * rms(gaps / sizes) / len(gaps) ** 0.5
     lean = np.mean(gaps / sizes * own / sizes)
+    if signed:  # what is added to all alike says nothing of their own terms
+        centred = (gaps - gaps.mean()) / sizes
+        lean, doubt = np.mean(centred * own / sizes), 3 * rms(centred) / len(gaps) ** 0.5
     # Terms of both signs show only on average whether they are all there.
     more, fewer = (abs(lean) < min(doubt, 0.2), lean < -doubt) if signed else ((gaps > 0).all(), (gaps < 0).all())
     faint = f"is off by about {percent(size)}, as from steps in 16 bits"
     if used.term is used.sample.expression.result:
-        if size < 2.0 ** (1 - min(used.sample.patch.mismatch.format.fraction_bits, 10)):
+        format, totals = used.sample.patch.mismatch.format, own + gaps
+        on_grid = format != BFLOAT16 and np.allclose(rounded_to(BFLOAT16, totals), totals, 2**-16, 0)
+        if on_grid or size < 2.0 ** (1 - min(format.fraction_bits, 10)):
             return Cause.NARROW_ACCUMULATOR, faint
         more |= not signed and abs(lean) < doubt  # old data may have either sign
-    elif size < (2**-8 if (more and not signed) or fewer else 2**-5):
-        return Cause.OUTPUT_PRECISION, faint
+    elif size < (2**-8 if (more and not signed) or fewer else 2**-6):
+        return Cause.NARROW_ACCUMULATOR, faint
     if fewer:
         return Cause.DROPPED_K_RANGE, f"falls short by about {percent(size)}, as when terms are left out"
-    return _more(terms.shape[1]) if more and size < 4 else None
+    return _more(terms.shape[1]) if more and (size < 4 or used.term is used.sample.expression.result) else None
 
 
 def _has_cancelled(used: Used, own: np.ndarray, gaps: np.ndarray) -> bool:

@@ -27,7 +27,7 @@ ROUNDINGS = {
     Rounding.ODD: (Cause.ROUNDING_MODE, "rounded to odd"),
 }
 _LIMITS = {limit for format in FORMATS if format.bits >= 4 for limit in (format.min_value, format.max_value)} | {-127}
-_LOOKED_AT = 1 << 18
+_LOOKED_AT = 1 << 16
 _FEWEST_VALUES, _FEWEST_ON_A_CURVE = 4, 100
 
 
@@ -36,7 +36,7 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "a ReLU, so that negative results are zero": lambda x: np.maximum(x, 0),
+    "a ReLU": lambda x: np.maximum(x, 0),
     "a ReLU6": lambda x: np.clip(x, 0, 6),
     "a GELU in its tanh form": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
     "a GELU in its erf form": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
@@ -44,6 +44,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "a SiLU": lambda x: x * _sigmoid(x),
     "a hard swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "a sigmoid": _sigmoid,
+    "a hard sigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
     "a tanh": np.tanh,
     "an absolute value": np.abs,
 }
@@ -77,12 +78,14 @@ def overflows(patch: Patch) -> Iterator[Hypothesis]:
     if x is None or not lost.any():
         return
     around = Patch.lattice(patch.mismatch, patch.matrix, 128)
-    everything = values_at(x, np.flatnonzero(patch.mismatch.wrong.reshape(-1)[:_LOOKED_AT]))
-    everything = np.append(everything, values_at(x, patch.points[lost]))
+    points = np.append(np.flatnonzero(patch.mismatch.wrong.reshape(-1)[:_LOOKED_AT]), patch.points[lost])
+    everything = values_at(x, points[~np.isfinite(values_at(patch.mismatch.device, points))])
     sizes = {"above": np.positive, "below minus": np.negative, "in size above": np.abs}
     for words, size in sizes.items():
         limit = size(everything).min()
-        if (size(values_at(x, around.points))[np.isfinite(around.device)] < limit).all() and not around.wrong.all():
+        if (size(values_at(x, around.points))[np.isfinite(around.device)] < limit).all() and np.isfinite(
+            around.device
+        ).any():
             predict = partial(_lost_beyond, x, size, limit)
             explanation = (
                 f"Operands {words} about {limit:.3g} gave {patch.device[lost][0]}, as when an intermediate overflows"

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.formats.blocks import in_blocks
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.plan import Plan
@@ -114,12 +113,6 @@ def _faults(norm: Norm, length: int, inputs: Mapping[str, np.ndarray]) -> Iterat
         "The squares were never summed, so that only eps was left",
         {"average": partial(_sum_over, 1, kept=0)},
     )
-    for rows in (2, 4, 8):
-        yield (
-            "wrong_attribute",
-            f"The statistics were taken over {rows} rows at once",
-            {"average": partial(_over_rows, rows)},
-        )
     if "x2" in inputs:
         yield "missing_step", "The sum was not written back", {"writes_sum": False}
         yield "wrong_formula", "The statistics were those of x1, without x2", {"counts_x2": False}
@@ -129,21 +122,10 @@ def _faults(norm: Norm, length: int, inputs: Mapping[str, np.ndarray]) -> Iterat
     for divisor in (1, *padded_lengths(length)):
         average = partial(_sum_over, divisor)
         yield "wrong_divisor", f"The sums were divided by {divisor}, not {length}", {"average": average}
-    for padded in padded_lengths(length) if norm.centred else ():
-        explanation = f"The zeros that pad a row to {padded} were counted in the variance"
-        yield "unmasked_tail", explanation, {"variance": partial(_with_zeros, padded - length)}
     for kept in shortened_lengths(length):
         explanation = f"The statistics saw only the first {kept} of {length} values"
         for divisor in (length, kept):
             yield "dropped_k_range", explanation, {"average": partial(_sum_over, divisor, kept=kept)}
-    for padded in padded_lengths(length):
-        explanation = f"Each row's sums ran on into the next row, up to {padded} values"
-        yield "unmasked_tail", explanation, {"average": partial(_with_next_row, padded - length)}
-    for cause, explanation, across in (
-        ("uncleared_accumulator", "The sums were not cleared between rows", partial(np.cumsum, axis=0)),
-        ("stale_buffer", "Each row took the statistics of the row before", partial(np.roll, shift=1)),
-    ):
-        yield cause, explanation, {"average": lambda terms, across=across: across(_mean(terms))}
     for format in (FLOAT16, BFLOAT16):
         cause = "intermediate_overflow" if format == FLOAT16 else "output_precision"
         yield cause, f"The squares were rounded to {format}", {"variance": partial(_narrow_squares, format)}
@@ -157,20 +139,8 @@ def _sum_over(divisor: int, terms: np.ndarray, kept: int | None = None) -> np.nd
     return terms[:, :kept].sum(1, keepdims=True) / divisor
 
 
-def _with_next_row(count: int, terms: np.ndarray) -> np.ndarray:
-    return _mean(terms) + _sum_over(terms.shape[1], np.roll(terms, -1, 0), count)
-
-
-def _over_rows(rows: int, terms: np.ndarray) -> np.ndarray:
-    return in_blocks(_mean(terms), rows, 0).mean(1).repeat(rows, 0)[: len(terms)]
-
-
 def _unbiased(x: np.ndarray, mean: Any, average: Step) -> np.ndarray:
     return _sum_over(x.shape[1] - 1, (x - mean) ** 2)
-
-
-def _with_zeros(zeros: int, x: np.ndarray, mean: Any, average: Step) -> np.ndarray:
-    return _mean_square(x, mean, average) + zeros * mean**2 / x.shape[1]
 
 
 def _narrow_squares(format: Format, x: np.ndarray, mean: Any, average: Step) -> np.ndarray:

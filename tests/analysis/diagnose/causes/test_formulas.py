@@ -74,7 +74,7 @@ GATE, VALUE = WIDE[:, :210], WIDE[:, 210:]
     ("cause", "words", "output", "call"),
     [
         ("wrong_attribute", "was 0.1, not 0.01", np.where(WIDE < 0, 0.1, 1) * WIDE, (vector.leaky_relu, X)),
-        ("rounding_mode", "ties upward", np.floor(8 * WIDE + 0.5), (vector.round, 8 * X)),
+        ("rounding_mode", "ties away", np.floor(8 * abs(WIDE) + 0.5), (vector.round, 8 * abs(X))),
         ("wrong_epsilon", "0.001 was added", (abs(WIDE) + 1e-3) ** -0.5, (vector.rsqrt, abs(X))),
         ("wrong_formula", "a ReLU", np.maximum(WIDE, 0), (vector.gelu, X)),
         ("doubled_addend", "y was multiplied by 2", WIDE + 2 * widen(Y), (vector.add, X, Y)),

@@ -125,7 +125,9 @@ def _merges(sample: Sample, term: Term, later: list[Term], size: int) -> Iterato
         return
     if term.statistic.ufunc is not np.add:
         return
-    if term.statistic.divisor > 1:
+    if (length := term.statistic.divisor) > 1:
+        words = f"the sum behind {term} was divided by {round_up(length, size)}, not {length}"
+        yield Cause.WRONG_DIVISOR, words, {term: mapped(np.multiply, length / round_up(length, size))}
         means = {term: lambda values, _: _in_each_block(size, values, term).mean(1, keepdims=True)}
         yield Cause.WRONG_DIVISOR, f"{term} was the plain average of the blocks', though the last is shorter", means
         for other in later:

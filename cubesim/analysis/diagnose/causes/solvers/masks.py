@@ -13,6 +13,7 @@ from cubesim.analysis.diagnose.causes.solvers.queries import Mask, Queries, mask
 from cubesim.ops.products import Head, dots
 from cubesim.report.display import counted
 
+_HEAVY = 1e9  # a range's weight, beside which the 1 that `best_range` adds to it is nothing
 _SHIFTS = (1, -1, 2, -2, 16, -16)
 _PARTLY_IGNORED: dict[str, Mask] = {
     "The mask was ignored": lambda each: np.zeros_like(each.hidden),
@@ -31,6 +32,8 @@ def other_masks(patch: Patch) -> Iterator[Hypothesis]:
         weights = partial(masked, mask)
         if (cause is Cause.MASK_IGNORED or mask(few).any()) and promising(few, weights):
             tail_only = cause is Cause.MASK_IGNORED and few.hides_only_a_tail
+            if tail_only and few.length == few.head.length:
+                cause, explanation = Cause.UNMASKED_TAIL, "The keys past each sequence's end were not masked"
             yield Hypothesis(cause, explanation, reweighted(weights), freedom=8, second_choice=tail_only)
 
 
@@ -148,8 +151,9 @@ def own_edges(patch: Patch) -> Iterator[Hypothesis]:
         return
     few = Queries(Patch(patch.mismatch, patch.matrix, patch.thinned(4, 1).rows, spread(patch.matrix.shape[1], 32)))
     weights = np.where(few.hidden & (few.keys >= few.first) & (few.keys < few.end), 0, few.unmasked_weights)
+    weights = weights / weights.sum(1, keepdims=True) * _HEAVY
     ranges = [
-        best_range(running_sums(row * (few.values - target[:, None])), 0 * target, 1e6 * running_sums(row[None])[0])
+        best_range(running_sums(row * (few.values - target[:, None])), 0 * target, running_sums(row[None])[0])
         for row, target in zip(weights, few.target, strict=True)
     ]
     first, end, _ = np.transpose(ranges)[..., None]
@@ -162,6 +166,6 @@ def own_edges(patch: Patch) -> Iterator[Hypothesis]:
             f"Each query saw another range of keys: query {few.rows[row]} saw {first[row, 0]:.0f}:{end[row, 0]:.0f}, "
             f"not {few.first[row, 0]}:{few.end[row, 0]}"
         )
-        inverted = np.median((seen * ~few.hidden).sum(1) / seen.sum(1)) < 0.25
+        inverted = np.median(((seen > 0) * few.weights).sum(1)) < 0.25
         cause = Cause.WRONG_MASK if inverted or few.hides_only_a_tail else Cause.MASK_MISALIGNED
         yield Hypothesis(cause, explanation, support="Those ranges reproduce the sampled queries.")

@@ -93,12 +93,19 @@ def _chunks(trial: Trial, mismatch: Mismatch) -> Iterator[Patch]:
     for matrix in matrices:
         for top, left in itertools.product(*(range(0, extent, _CHUNK_ELEMENTS) for extent in matrix.shape)):
             wrong = matrix.view(mismatch.wrong)[top : top + _CHUNK_ELEMENTS, left : left + _CHUNK_ELEMENTS]
-            rows = np.flatnonzero(wrong.any(1))
-            height = min(matrix.most_lines, max(128, _CHUNK_ELEMENTS // wrong.shape[1]))
-            for band in blocks(len(rows), height):
-                columns = np.flatnonzero(wrong[rows[band]].any(0))
-                for part in blocks(len(columns), min(matrix.most_lines, _CHUNK_ELEMENTS // len(rows[band]))):
-                    yield Patch(mismatch, matrix, top + rows[band], left + columns[part], trial.patch.earlier)
+            # Bands follow the output's memory, as the subcalls do that its unrounded values come from.
+            by_columns = matrix.strides[0] < matrix.strides[1]
+            for lines in _bands(wrong.T if by_columns else wrong, 8 if by_columns else 128, matrix.most_lines):
+                rows, columns = lines[::-1] if by_columns else lines
+                yield Patch(mismatch, matrix, top + rows, left + columns, trial.patch.earlier)
+
+
+def _bands(wrong: np.ndarray, least_height: int, most_lines: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    rows = np.flatnonzero(wrong.any(1))
+    for band in blocks(len(rows), min(most_lines, max(least_height, _CHUNK_ELEMENTS // wrong.shape[1]))):
+        columns = np.flatnonzero(wrong[rows[band]].any(0))
+        for part in blocks(len(columns), min(most_lines, _CHUNK_ELEMENTS // len(rows[band]))):
+            yield rows[band], columns[part]
 
 
 def _own(patch: Patch, result: Fit) -> np.ndarray:

@@ -27,6 +27,7 @@ def in_each_step(composition: Invocation, family: Guesses) -> Iterator[Guess]:
     for step in _steps(composition):
         for guess in family(step.first):
             changes = dict.fromkeys(step.positions, partial(_mistaken, family, guess.explanation))
+            changes[step.positions[0]] = partial(_result, guess)
             yield _at(composition, f"At {step.place}", guess, changes.copy)
 
 
@@ -44,10 +45,15 @@ def in_all_steps(composition: Invocation, family: Guesses) -> Iterator[Guess]:
 
 
 def _mistaken(family: Guesses, explanation: str, call: Invocation) -> Any:
-    if same := next((each for each in family(call) if each.explanation == explanation), None):
-        with suppress(CubeSimError):
-            return _like(call.run(), same.result(call))
-    return call.run()
+    same = next((each for each in family(call) if each.explanation == explanation), None)
+    return _result(same, call) if same else call.run()
+
+
+def _result(guess: Guess, call: Invocation) -> Any:
+    right = call.run()
+    with suppress(CubeSimError):
+        return _like(right, guess.result(call))
+    return right
 
 
 def loop_mistakes(composition: Invocation) -> Iterator[Guess]:

@@ -28,7 +28,7 @@ def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
     image = Buffer(name, mismatch.invocation.arguments[name])
     padded = []
     for rows in map(np.flatnonzero, (wrong, ~wrong)):
-        some = replace(patch, rows=rows[spread(len(rows), matrix.most_lines)])
+        some = replace(patch, rows=rows[spread(len(rows), min(matrix.most_lines, _LINES))])
         padded.append((factor_with(some, image, 0, np.ones(1)) == 0).any(1))
     only_there = padded[0].all() and not padded[1].all()
     if only_there and (np.isnan(patch.device[patch.wrong]).all() or _likeness(patch) > _SIGMAS):

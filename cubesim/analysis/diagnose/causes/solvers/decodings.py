@@ -38,8 +38,10 @@ def other_decodings(patch: Patch) -> Iterator[Hypothesis]:
             )
             basis, target = (parts / slack).reshape(len(parts), -1).T, (errors / slack).reshape(-1)
             weights = np.linalg.lstsq(basis, target)[0]
-            if rms(target - basis @ weights) <= min(1, rms(target) / 3):
-                yield _named(buffer.name, format, values, weights @ shapes)
+            changes = weights @ shapes
+            vanished = rms(values + changes) < rms(values) / 4  # all zeros fit any small output
+            if rms(target - basis @ weights) <= min(1, rms(target) / 3) and not vanished:
+                yield _named(buffer.name, format, values, changes)
 
 
 def _shapes(values: np.ndarray, format: Format) -> np.ndarray:

@@ -15,7 +15,7 @@ from cubesim.analysis.diagnose.causes.solvers.borders import seam
 from cubesim.ops.products import Product, dots
 
 _POINTS = 48
-_MOST_TERMS = 1 << 20
+_MOST_TERMS = 1 << 19
 _MOST_EDGES = 160
 _MOST_TAPS = 64
 _SHORT_RANGES = (1, 2, 4, 8, 16, 32, 64)

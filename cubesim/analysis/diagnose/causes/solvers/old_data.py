@@ -119,6 +119,8 @@ def _padded(patch: Patch, error: np.ndarray) -> tuple[str, str] | None:
     if padding and most < 2 * k and not _through_factor(patch, patch.error):
         words = f"about {padding} more products that no input gives, as when K = {k} is padded by {padding}"
         return words, "The correlations between the sampled errors' lines show their number."
+    if patch.product and patch.product.k_axes:
+        return None
     # With too few lines to show that, the errors' size says how many products they are worth.
     worth = np.square(rms(error) / rms(patch.factors[0]) / rms(patch.factors[1]))
     if padding := next((each for each in paddings[:2] if fewest <= each / 2 <= worth <= 2 * each), None):

@@ -14,6 +14,7 @@ from cubesim.ops.products import dots
 
 MOST_BLOCKS = 512
 _MOST_PASSES = 12
+_MOST_VALUES = 1 << 18  # of each factor
 FEWEST_POINTS = 32
 SIGMAS = 5
 
@@ -27,6 +28,8 @@ class Centred(NamedTuple):
 
     @classmethod
     def of(cls, patch: Patch) -> "Centred":
+        most = max(FRACTAL, _MOST_VALUES // patch.matrix.k)
+        patch = patch.thinned(most, most)
         left, right = patch.factors
         # Rows and columns count alike, whatever their scales.
         row_sizes, column_sizes = (finite(1 / rms(x, 1)) for x in (left, right))

@@ -14,7 +14,7 @@ from cubesim.analysis.diagnose.causes.guesses.composed import at_place
 from cubesim.analysis.diagnose.causes.hypothesis import is_faint, within_noise
 from cubesim.analysis.diagnose.causes.inner import inner_steps, with_products
 from cubesim.analysis.diagnose.causes.mismatch import AtPoints, Mismatch
-from cubesim.analysis.diagnose.causes.ranking import Trial
+from cubesim.analysis.diagnose.causes.ranking import ONE_NUMBER, Trial
 from cubesim.analysis.diagnose.causes.trials import Budget, Round
 from cubesim.analysis.diagnose.region import bounding_box
 from cubesim.analysis.diagnose.subcalls import Subcalls
@@ -151,7 +151,8 @@ def _peel(mismatch: Mismatch) -> tuple[list[_Found], str]:
 def _next_faults(search: Round) -> list[_Found]:
     """What reproduces the elements comes before what is inferred from them, also in a composition's inner steps."""
     trials = list(search.reproduced())
-    firm = list(takewhile(lambda each: not each.hypothesis.flexible, trials))
+    # A step's own cause says more than a factor or a term that fits the output.
+    firm = list(takewhile(lambda each: not (each.hypothesis.flexible or each.hypothesis.cause in ONE_NUMBER), trials))
     if found := _first_accepted(search, firm):
         return found
     rounds = [(each, Round(each.mismatch, search.budget, search.seed)) for each in inner_steps(search.mismatch)]

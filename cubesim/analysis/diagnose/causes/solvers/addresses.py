@@ -13,6 +13,7 @@ from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffer
 from cubesim.analysis.diagnose.causes.guesses.walks import Walk, in_memory, walked
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, is_island
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Patch, finite, rms
+from cubesim.analysis.diagnose.causes.solvers.correlations import centred, slope
 from cubesim.analysis.diagnose.causes.solvers.readings import Reading, readings
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.blocks import round_up
@@ -23,6 +24,7 @@ from cubesim.report.display import counted
 _FEWEST_ESTIMATES, _SCREENED = 32, 2048
 _WINDOW = 1 << 17  # elements of the operand that are looked through
 _SIGMAS = 5.5
+_LEAST_LEAN = 0.2
 _SHORTLIST, _MOST_TRIED, _MOST_SHIFTS = 24, 10, 3
 _ALIGNMENTS = (8, 16, 32, 64, 128, 256)
 _FRACTAL_GAPS = (*range(-16, 0), *range(1, 17), -32, 32, -64, 64)  # rows, between columns of fractals
@@ -68,6 +70,9 @@ def _overruns(reading: Reading, walk: Walk) -> bool:
 
 def _correlated(patch: Patch, reading: Reading, memory: "_Memory", walks: list[Walk]) -> tuple[Cause, str, str] | None:
     """A cause, its explanation and its support, in case no walk reproduces the patch."""
+    # Terms that are replaced, and not added to, make the errors lean against the right values.
+    if slope(centred(finite(patch.unrounded)), centred(patch.error))[0] > -_LEAST_LEAN:
+        return None
     shifts, own = memory.shifts, reading.addresses
     # A walk that meets a few values again and again has few chances to be wrong.
     walks = [each for each in walks if len(np.unique(each.addresses(own))) > len(own) / 4 or each.stored]

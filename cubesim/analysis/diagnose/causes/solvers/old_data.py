@@ -142,6 +142,8 @@ def foreign_operand(patch: Patch) -> Iterator[Hypothesis]:
     size, (share, doubt) = rms(error) / rms(right), slope(error + right, right)
     if size < 1 / 8 or rms(error) < 2 * rms(patch.slack) or (size < 1 and share > 1 - 2 * doubt):
         return  # they are faint, or nothing was replaced
+    if share + 2 * doubt < 1 - _SOME:
+        return  # everything was
     sigmas, (fewest, most) = [factor_sigmas(patch, error, side) for side in (0, 1)], terms_behind(error)
     if _FEWEST_TERMS < most < _SOME * patch.matrix.k and (max(sigmas) > SIGMAS or _is_confined(patch)):
         count = f"About {2 / (1 / fewest + 1 / most):.0f} of the {patch.matrix.k} products"

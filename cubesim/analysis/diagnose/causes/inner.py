@@ -53,7 +53,7 @@ def with_products(mismatch: Mismatch) -> Mismatch:
 
 
 def inner_steps(mismatch: Mismatch) -> Iterator[Inner]:
-    """The last few steps of a composition that sum, and that only elementwise ones follow."""
+    """The last few steps of a composition that sum, if only elementwise ones follow; and a last one with a formula."""
     invocation, shape = mismatch.invocation, mismatch.expected.shape
     if (
         invocation is None
@@ -65,7 +65,9 @@ def inner_steps(mismatch: Mismatch) -> Iterator[Inner]:
     found: list[Step] = []
     for step in steps(tape):
         call = step.first.call
-        if len(step.positions) == 1 and call.plan.shape == shape and call.plan.depth > 1 and not call.roles.outputs:
+        is_last = step.positions == (len(tape.entries) - 1,)
+        solvable = call.plan.depth > 1 or (is_last and call.roles.approximate)
+        if len(step.positions) == 1 and call.plan.shape == shape and solvable and not call.roles.outputs:
             found = [step, *found[: _MOST_STEPS - 1]]
     for step in found:
         with suppress(CubeSimError):  # a later step takes no float64

@@ -158,7 +158,7 @@ def _next_faults(search: Round) -> list[_Found]:
     rounds = [(each, Round(each.mismatch, search.budget, search.seed)) for each in inner_steps(search.mismatch)]
 
     def inside(stage: Callable[[Round], Iterable[Trial]]) -> list[_Found]:
-        for inner, step in rounds:
+        for inner, step in (each for each in rounds if stage is Round.reproduced or each[1].mismatch.products):
             own = (each for each in stage(step) if each.coverage > 0.5 and each.hypothesis.cause not in _OF_LATER_STEPS)
             if found := _first_accepted(step, own):
                 wrong = inner.mismatch.wrong

@@ -81,6 +81,13 @@ def test_codes_that_are_decoded_as_other_values():
     assert_named("operand_format", "took -0.5 for -0.75, 0.5 for 0.75", device, mx_matmul, a, b)
 
 
+def test_a_quantiser_stores_its_scales_in_the_wrong_places():
+    x = cast(widen(normal("fp16", 32, 128)) * np.geomspace(1, 100, 128), "fp16")
+    right = cubesim.mx_quantize(x, "e4m3")
+    device = MXArray(right.elements, right.scales[..., ::-1].copy())
+    assert diagnose(device, cubesim.mx_quantize, x, "e4m3").cause == "shifted_mx_scales"
+
+
 def test_zero_points_of_each_group():
     weights = (widen(W4) + widen(integers(4, 64, bits=4)).repeat(64, 0)) * widen(GROUPS).repeat(64, 0)
     options = {"b_scale": GROUPS, "group_size": 64}

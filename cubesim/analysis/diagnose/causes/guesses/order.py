@@ -32,6 +32,7 @@ _OF_VALUES: tuple[Guesses, ...] = (
     operand_values.encodings,
     operand_values.precisions,
     scales.mx_scales,
+    scales.stored_mx_scales,
     scales.misplaced_vectors,
     scales.misplaced_together,
     scales.unscaled_tiles,

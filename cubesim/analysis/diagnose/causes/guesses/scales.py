@@ -107,7 +107,7 @@ def misplaced_vectors(invocation: Invocation) -> Iterator[Guess]:
 
 
 def misplaced_together(invocation: Invocation) -> Iterator[Guess]:
-    """Scales share their addressing along axes of one length: a cosine and a sine, or all those of K's groups."""
+    """Scales share their addressing along axes of one length, such as that of K's groups."""
     vectors = tuple(_in_role(invocation, invocation.call.roles.scales))
 
     def changes(alike: list[tuple[Buffer, int]], indices: np.ndarray) -> Arguments:
@@ -156,6 +156,16 @@ def mx_scales(invocation: Invocation) -> Iterator[Guess]:
         for key in (key for key in variants[names[0]] if all(key in variants[name] for name in names)):
             cause = Cause.MISSING_SCALE if key[0] == "not applied" else Cause.SHIFTED_MX_SCALES
             yield Guess(cause, f"The MX scales of {' and '.join(names)} were {key[0]}", partial(changes, names, key))
+
+
+def stored_mx_scales(invocation: Invocation) -> Iterator[Guess]:
+    """A quantiser computed the right scales, and put them in the wrong places."""
+    if invocation.part and invocation.part.field == "scales":
+        right = invocation.part.entry(replace(invocation, part=None).run())
+        for (words, _), variant in _scale_variants(right):
+            if words != "not applied":
+                run = partial(lambda variant: variant().scales, variant)
+                yield Guess(Cause.SHIFTED_MX_SCALES, f"The MX scales were {words}", run=run)
 
 
 def _scale_variants(x: MXArray) -> Iterator[tuple[tuple[str, object], Callable[[], MXArray]]]:

@@ -21,6 +21,7 @@ from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
 from cubesim.report.display import counted
 
+_USUAL_LIMITS = (1, 3, 4, 5, 6, 7, 8, 10, 20)
 _WITNESSES, _MOST_BLOCKS = 64, 16
 
 
@@ -71,7 +72,7 @@ def cause_of_skipping(invocation: Invocation, kept: Buffer) -> Cause:
 
 
 def functions(invocation: Invocation) -> Iterator[Guess]:
-    """A step took another activation, or one more, or ran twice."""
+    """A step took another activation, or one more, or a clamp, or ran twice."""
     call, plan = invocation.call, invocation.plan
     if call.roles.outputs or not plan.shape or plan.format.bits < 16 or plan.format.is_integer:
         return
@@ -84,6 +85,12 @@ def functions(invocation: Invocation) -> Iterator[Guess]:
         if is_activation or call.roles.factors:
             run = partial(lambda function: computed(function, call.run()), function)
             yield Guess(Cause.FUSED_ACTIVATION, f"The result went through {words}", run=run, second_choice=True)
+    for limit in _USUAL_LIMITS if len(arrays) == 1 and call.roles.approximate else ():
+        explanation, clamp = (
+            f"Operand {arrays[0].name} was clamped to +-{limit}",
+            partial(np.clip, a_min=-limit, a_max=limit),
+        )
+        yield arrays[0].guess(Cause.SATURATED_OUTPUT, explanation, computed, clamp)
     for kept in passed_on(invocation) if not call.roles.approximate and not call.roles.factors else ():
         scales = cause_of_skipping(invocation, kept) is Cause.MISSING_SCALE or plan.depth > 1
         run = partial(lambda kept: invocation.changed(**{kept.name: cast(call.run(), kept.array.dtype)}).run(), kept)

@@ -67,6 +67,10 @@ def _gaps(hypothesis: Hypothesis, patch: Patch) -> _Gaps | None:
     values = np.array(np.broadcast_to(values, patch.points.shape), np.float64)
     rounded = values if hypothesis.final else patch.mismatch.rounded(values)
     gaps, errors = _distance(patch.device, rounded), _distance(patch.device, patch.expected)
+    if patch.mismatch.roles.determined and not patch.mismatch.format.is_integer:  # then a zero's sign counts
+        for distances, own in ((gaps, rounded), (errors, patch.expected)):
+            flipped = (distances == 0) & (own == 0) & (np.signbit(own) != np.signbit(patch.device))
+            distances[flipped] = patch.spacing[flipped]
     noise = _noise(hypothesis, patch, values)
     explained = (gaps <= patch.spacing * (noise > 0) + 2 * noise) & ((gaps < errors) | (gaps <= noise) | ~patch.wrong)
     return _Gaps(explained, gaps, errors, noise)

@@ -209,7 +209,11 @@ def _described(patch: Patch, buffers: tuple[Buffer, ...], walk: Walk) -> tuple[C
         distance = f"{counted(abs(walk.shift), 'element')} {'further on' if walk.shift > 0 else 'back'}"
         if walk.extent > 1:
             place = f"For its {lines} {walk.start}:{walk.stop}"
-            return Cause.STALE_BUFFER, f"{place}, the buffer of {name} held the values that lie {distance}"
+            is_half = 2 * (walk.stop - walk.start) == walk.extent and not patch.product and not is_island(mismatch)
+            return (
+                Cause.WRONG_OFFSET if is_half else Cause.STALE_BUFFER,
+                f"{place}, the buffer of {name} held the values that lie {distance}",
+            )
         if not patch.product and is_island(mismatch):
             return Cause.STALE_BUFFER, f"The buffer of {name} held the values that lie {distance}"
         return Cause.WRONG_OFFSET, f"The values of {name} were read from {distance}"

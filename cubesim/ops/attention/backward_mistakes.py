@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cubesim.formats.catalog import FLOAT32
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.attention.geometry import Band
 from cubesim.ops.attention.operands import Operands
@@ -61,6 +61,10 @@ def backward_mistakes(
             **saved | {"output": other.reshape(output.shape) if stored else output.reshape(other.shape).swapaxes(*axes)}
         )
 
+    def with_log_sum_exp(format: Format) -> Any:
+        lse = cast(cast(widen(saved["row_max"]) + np.log(widen(saved["row_sum"])), format), FLOAT32)
+        return changed(**saved | {"row_max": lse, "row_sum": np.ones_like(lse)})
+
     def with_first_row_sums(size: int) -> np.ndarray:
         """An output whose products with grad_output add up, in each tile's rows, to those of the first tile."""
         output = np.array(widen(saved["output"], FLOAT32))
@@ -94,6 +98,9 @@ def backward_mistakes(
     yield Mistake("missing_scale", "The scores are recomputed without the scale", saved | {"scale": 1.0})
     if np.shape(arguments["k"]) == np.shape(arguments["v"]):
         yield Mistake("swapped_operands", "dk and dv are exchanged", run=exchanged)
+    for format in (FLOAT16, BFLOAT16):
+        run = partial(with_log_sum_exp, format)
+        yield Mistake("operand_precision", f"The log-sum-exp is saved in {format}", run=run)
     axis = 0 if geometry.layout == "TND" else -1
     queries = np.arange(saved["row_max"].shape[axis])
     for size in (size for size in (16, 32, 64, 128, 256) if size < len(queries)):

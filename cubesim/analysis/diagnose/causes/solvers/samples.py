@@ -169,7 +169,7 @@ class Sample:
         return None
 
     def best(self, candidates: Iterable[Candidate], second_choice: bool = False) -> Iterator[Hypothesis]:
-        """The few that come nearest. Of those that fit alike, the first is preferred."""
+        """The few that come nearest. Of those that fit alike, the first with the least freedom is preferred."""
         limit, scored = 0.6 * self.misfit({})[0], []
         for each in candidates:
             wrong, right = self.misfit(each.changes)
@@ -179,7 +179,7 @@ class Sample:
         while scored and len(causes) < _MOST_TRIED:
             alike = 1.05 * min(score for score, _ in scored) + 0.02
             tied, scored = [each for score, each in scored if score <= alike], [x for x in scored if x[0] > alike]
-            for each in tied:
+            for each in sorted(tied, key=lambda each: each.freedom):
                 if each.cause not in causes and len(causes) < _MOST_TRIED:
                     causes.append(each.cause)
                     yield self.hypothesis(each, second_choice or len(causes) > 1)

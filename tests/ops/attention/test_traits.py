@@ -81,7 +81,7 @@ def test_each_mistake_changes_the_result():
         causes |= {each.cause for each, result in mistakes if not np.array_equal(flat(result), right)}
     assert causes == {
         *("wrong_mask", "wrong_page", "wrong_attribute", "missing_step", "wrong_head", "missing_scale"),
-        *("wrong_scale", "swapped_operands"),
+        *("wrong_scale", "swapped_operands", "lost_addend", "operand_precision", "unmasked_tail", "wrong_stride"),
         *("mask_ignored", "mask_misaligned", "intermediate_overflow", "narrow_accumulator", "output_precision"),
     }
 

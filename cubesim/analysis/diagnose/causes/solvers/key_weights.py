@@ -180,10 +180,12 @@ def block_weights(patch: Patch) -> Iterator[Hypothesis]:
     for size in sorted(block_sizes(few.length), reverse=True):
         if len(few.keys) / size > len(few.values) / 2:
             return
-        parts = np.einsum("rbk,cbk->rcb", in_blocks(few.weights, size), in_blocks(few.values, size))
+        parts = dots(*(in_blocks(x, size).swapaxes(0, 1) for x in (few.weights, few.values))).transpose(1, 2, 0)
         norms = np.linalg.norm(parts, axis=1, keepdims=True)
-        gains = np.linalg.pinv(finite(parts / norms), 1e-6) @ few.target[..., None]
-        left = rms(few.target - (finite(parts / norms) @ gains)[..., 0], 1)
+        parts = finite(parts / norms)
+        normal = dots(parts.swapaxes(1, 2), parts.swapaxes(1, 2)) + 1e-12 * np.eye(parts.shape[2])
+        gains = np.linalg.solve(normal, np.einsum("rcb,rc->rb", parts, few.target)[..., None])
+        left = rms(few.target - (parts @ gains)[..., 0], 1)
         if np.mean(left <= np.minimum(slack + errors / 64, errors / 4)) > 0.5:
             # A block that is left out is so for every query.
             dropped = (np.median(abs(gains[..., 0] / norms[:, 0]), 0) < 0.01).any()

@@ -235,7 +235,8 @@ class Round:
         ):
             hypothesis = self.nearest[1]
             left = np.median([found.left if (found := fit(hypothesis, patch)) else 1 for patch in self.survey])
-            if left <= _NEARLY:
+            # Zeros from beyond a buffer come that near to any small values.
+            if left <= min(_NEARLY, np.std(self.survey[0].device) / rms(self.survey[0].error) / 2):
                 support = (
                     f"That accounts for {1 - left**2:.0%} of the sampled errors' squares; "
                     "the rest may have been read beyond the buffer."

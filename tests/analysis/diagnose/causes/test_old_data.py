@@ -33,6 +33,7 @@ def test_on_positive_data(cause, words, output):
 def test_a_vector_operator_s_tail():
     x = normal("fp16", 64, 80, seed=1)
     assert_named("unwritten_output", "unrelated", replaced(2 * widen(x), np.s_[:, 64:], OLD), vector.add, x, x)
+    assert_named("unwritten_output", "unrelated", replaced(vector.exp(x), np.s_[:, 40:], OLD), vector.exp, x)
 
 
 def test_samples_that_no_tap_reaches():

@@ -92,7 +92,7 @@ def strides(invocation: Invocation) -> Iterator[Guess]:
 
 def offsets(invocation: Invocation) -> Iterator[Guess]:
     for buffer in operands(invocation):
-        x, name, guess = buffer.array, buffer.name, misreading(invocation, buffer, Cause.WRONG_OFFSET)
+        x, name, guess = in_memory(buffer.array), buffer.name, misreading(invocation, buffer, Cause.WRONG_OFFSET)
         for size in (size for size in dict.fromkeys((1, x.shape[-1], 2, 4, 8, 16, 32)) if size < x.size):
             for shift, words in ((size, "far on"), (-size, "early")):
                 explanation = f"Operand {name} was read {counted(size, 'element')} too {words}"
@@ -100,7 +100,8 @@ def offsets(invocation: Invocation) -> Iterator[Guess]:
         for axis in range(-min(x.ndim, 2), 0):
             for size in (size for size in (1, *TILE_SIZES) if size < x.shape[axis]):
                 explanation = f"Every tile read the first {counted(size, ('row', 'column')[axis])} of {name}"
-                yield guess(explanation, taken, axis, np.arange(x.shape[axis]) % size)
+                walk = Walk(x.shape[-1] if axis == -2 else 1, x.shape[axis], step=0, tile=size)
+                yield guess(explanation, walked, walk, "zeros")
 
 
 def missing_halos(invocation: Invocation) -> Iterator[Guess]:

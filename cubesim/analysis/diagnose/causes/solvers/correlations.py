@@ -8,7 +8,7 @@ from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
 from cubesim.ops.products import dots
 
 SIGMAS = 5
-_FEWEST_LINES = 4
+_FEWEST_LINES, _MOST_LINES = 4, 128
 
 
 def centred(x: np.ndarray) -> np.ndarray:
@@ -32,10 +32,10 @@ def rank_correlation(x: np.ndarray, y: np.ndarray) -> float:
 
 def factor_sigmas(patch: Patch, values: np.ndarray, side: int) -> float:
     """By how many standard errors these values are products with a factor, whose similar lines give similar ones."""
-    factor = patch.factors[side]
+    factor, values = patch.factors[side][:_MOST_LINES], (values.T if side else values)[:_MOST_LINES]
     if len(factor) < _FEWEST_LINES:
         return 0
-    found, meant = _correlations(_balanced(values.T if side else values)), _correlations(factor - factor.mean(0))
+    found, meant = _correlations(_balanced(values)), _correlations(factor - factor.mean(0))
     terms = (found - found.mean()) * (meant - meant.mean())
     return float(finite(terms.sum() / np.sqrt(np.square(terms).sum())))
 

@@ -74,7 +74,7 @@ def _pursue(centred: Centred, size: int) -> tuple[np.ndarray, float]:
         # Similar blocks all seem to fit, so each takes only its best partner in one pass.
         strength[~own & (gains < np.where(sure & ~own, gains, 0).max(0))] = 0
         steps = np.sign(pulls) * (strength >= 0.7 * strength.max()) * (strength > 0)
-        after = error - _pair_products(left, right, steps)
+        after = error - _pair_products(left, right, steps) if np.count_nonzero(steps) <= 2 * count else error
         if rms(after) >= rms(error):
             steps = np.sign(pulls) * (np.where(sure, gains, 0) == gains[sure].max())
             after = error - _pair_products(left, right, steps)

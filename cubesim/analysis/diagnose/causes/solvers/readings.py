@@ -9,17 +9,15 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, buffers_of, product_at
-from cubesim.analysis.diagnose.causes.guesses.walks import Walk, from_memory, in_memory, memory_order, walked
+from cubesim.analysis.diagnose.causes.guesses.walks import from_memory, in_memory, memory_order
 from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
-from cubesim.analysis.diagnose.subject import values_at
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.blocks import blocks
 from cubesim.formats.convert import cast, widen
-from cubesim.ops.products import Product, dots
+from cubesim.ops.products import Product, dots, gathered
 
 _MOST_ESTIMATES = 1 << 14
-_PROBE_SHIFT = 5
 
 
 class Reading(NamedTuple):
@@ -52,17 +50,24 @@ def _of_elements(patch: Patch, buffer: Buffer, columns: slice) -> Reading:
     """Each output depends chiefly on one element of the operand. A run with other elements shows how steeply."""
     x, mismatch = buffer.array, patch.mismatch
     index = np.unravel_index(patch.points, mismatch.expected.shape)[-x.ndim :]
-    index = tuple(each % extent for each, extent in zip((*index[:-1], index[-1] + columns.start), x.shape, strict=True))
-    addresses = np.ravel_multi_index([index[axis] for axis in memory_order(x)], in_memory(x).shape)
-    walk = Walk(1, x.shape[-1], shift=_PROBE_SHIFT, start=columns.start, stop=columns.stop)
-    probe = buffer.guess(Cause.WRONG_OFFSET, "", walked, walk, "wrap").hypothesis(mismatch)
+    index = tuple(each % extent for each, extent in zip(index, x[..., columns].shape, strict=True))
+    whole = (*index[:-1], index[-1] + columns.start)
+    addresses = np.ravel_multi_index([whole[axis] for axis in memory_order(x)], in_memory(x).shape)
+    probe = buffer.guess(Cause.WRONG_OFFSET, "", _reversed, columns).hypothesis(mismatch)
     assert probe.predict
     results = probe.predict(patch)
-    own, other = (finite(values_at(in_memory(x), at % x.size)) for at in (addresses, walk.addresses(addresses)))
+    own, other = (finite(gathered(each, index)) for each in (x[..., columns], np.flip(x[..., columns])))
     slopes = finite(((patch.unrounded if results is None else results) - patch.unrounded) / (other - own))
     changes = finite(patch.error * slopes / (np.square(slopes) + np.median(np.square(slopes)) / 16))
     reading = _merged(buffer, addresses[patch.wrong], (own + changes)[patch.wrong])
     return reading._replace(half=columns if x.shape[-1] > mismatch.expected.shape[-1] else None)
+
+
+def _reversed(columns: slice, x: np.ndarray) -> np.ndarray:
+    """The estimates take after the probe's values too, so those must lie at no offset or stride."""
+    other = x.copy()
+    bits_of(other)[..., columns] = np.flip(bits_of(x)[..., columns])
+    return other
 
 
 def _of_factor(patch: Patch, buffer: Buffer, side: int) -> Reading:

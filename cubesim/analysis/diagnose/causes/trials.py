@@ -55,7 +55,8 @@ class Round:
     def __init__(self, mismatch: Mismatch, budget: Budget, seed: int, earlier: Hypothesis | None = None) -> None:
         self.mismatch, self.budget, self.seed = mismatch, budget, seed
         self.points = _some_wrong(mismatch, np.random.default_rng(seed))
-        self.samples = [Patch.around(mismatch, point, earlier.predict if earlier else None) for point in self.points]
+        around = (Patch.around(mismatch, point, earlier.predict if earlier else None) for point in self.points)
+        self.samples = [(_lean(tight), _lean(wide)) for tight, wide in around]
         self.survey = [wide.thinned(32, 32) if wide.points.size > 1024 else wide for _, wide in self.samples]
         self.best: list[Trial] = []
         self.correlated: list[Trial] = []  # those that statistics alone support
@@ -242,6 +243,12 @@ class Round:
                     "the rest may have been read beyond the buffer."
                 )
                 yield Trial(replace(hypothesis, predict=None, support=support), self.nearest[2])
+
+
+def _lean(patch: Patch) -> Patch:
+    """Every sample keeps its factors, and a patch of one column has many rows."""
+    most = max(128, 2 * _CHUNK_ELEMENTS // max(patch.matrix.k, 1))
+    return patch.thinned(most, most)
 
 
 def _some_wrong(mismatch: Mismatch, random: np.random.Generator) -> list[int]:

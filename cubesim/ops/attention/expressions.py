@@ -13,6 +13,7 @@ from cubesim.ops.vector.expressions import LARGEST, SUM, Expression, Term, Value
 from cubesim.ops.vector.rowwise import Rows
 
 _MOST_HEADS = 1 << 16
+_MOST_KEY_ELEMENTS = 1 << 20  # of one head, which is held in float64 and multiplied for each change that is tried
 _HIDDEN = -3e38
 
 
@@ -106,7 +107,8 @@ def gradient_expression(
 
 def _queries(heads: Callable[[], Iterable[Head]], shape: tuple[int, ...], keys: int) -> _Queries | None:
     listed = list(islice(heads(), _MOST_HEADS))
-    return _Queries(listed, shape, keys) if 0 < len(listed) < _MOST_HEADS else None
+    affordable = 0 < len(listed) < _MOST_HEADS and keys * listed[0].q.shape[1] <= _MOST_KEY_ELEMENTS
+    return _Queries(listed, shape, keys) if affordable else None
 
 
 def _softmax(scores: Term) -> tuple[Term, Term, Term]:

@@ -197,7 +197,7 @@ class _Planned(NamedTuple):
                 yield Route(f"sum order {order}, in float32", run=run)
 
     def mistakes(self, x: np.ndarray, plan: Plan, arguments: Arguments) -> Iterator[Mistake]:
-        yield from other_axis(self.rows)
+        yield from other_axis(self.rows, reduces=True)
         if self.reduction.ufunc is np.add:
             for format in (FLOAT16, BFLOAT16):
                 for order in (Order.TREE, Order.LANES, Order.CHAIN):

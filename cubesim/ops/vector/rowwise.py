@@ -210,10 +210,10 @@ def other_orders(field: str, plan: Plan) -> Iterator[Route]:
             yield Route(f"sum order {order}", with_kernels(plan.chip, **{field: (RowSum(order, own.evidence),)}))
 
 
-def other_axis(rows: Rows) -> Iterator[Mistake]:
-    """Rows taken along another axis of the same length."""
+def other_axis(rows: Rows, reduces: bool = False) -> Iterator[Mistake]:
+    """Rows taken along another axis. For an operator that `reduces` them, only one of the same length fits."""
     for axis, extent in enumerate(rows.shape):
-        if rows.axes != (axis,) and extent == rows.length > 1:
+        if rows.axes != (axis,) and extent > 1 and (extent == rows.length or not reduces):
             yield Mistake("wrong_attribute", f"The rows were taken along axis {axis}", {"axis": axis})
 
 

@@ -20,7 +20,7 @@ def rms_norm(gamma=GAMMA, length=200, rows=slice(None), eps=1e-6):
     ("cause", "words", "output"),
     [
         ("missing_scale", "gamma", rms_norm(np.ones(200))),
-        ("misplaced_scale", "64, each read the first one's gamma", rms_norm(GAMMA[np.arange(200) % 64])),
+        ("misplaced_scale", "64, each read gamma at the first", rms_norm(GAMMA[np.arange(200) % 64])),
         ("wrong_divisor", "", rms_norm(length=256)),
         ("stale_buffer", "row 1 before", rms_norm(rows=np.r_[0, :47])),
         ("misplaced_scale", "tile of 20 rows", rms_norm(rows=np.arange(48) % 20)),

@@ -54,8 +54,8 @@ def _misread_operands(sample: Sample, size: int) -> Iterator[Variant]:
     operands = [each for each in sample.terms if each.role in _MISPLACED and each.by_rows and not each.arguments]
     operands = [each for each in operands if sample.right[each].shape[1] == len(columns)]
     for group in [*([each] for each in operands), *([operands] if len(operands) > 1 else [])]:
-        words, change = f"each read the first one's {' and '.join(map(str, group))}", mapped(np.take, columns % size, 1)
-        yield _MISPLACED[group[0].role], words, dict.fromkeys(group, change)
+        words = f"each read {' and '.join(map(str, group))} at the first one's offset"
+        yield _MISPLACED[group[0].role], words, dict.fromkeys(group, mapped(np.take, columns % size, 1))
     for term in operands:
         for words, kept in (("all but the first", columns < size), ("the last", columns < columns[-1] // size * size)):
             yield CAUSES[term.role].missing, f"{term} was left out of {words}", {term: partial(only_in, kept)}
@@ -107,7 +107,8 @@ def _merges(sample: Sample, term: Term, later: list[Term], size: int) -> Iterato
         return {term: lambda values, _: function(_by_block(size, values, term))[:, None] / term.statistic.divisor}
 
     if _is_peak(term, later):
-        total, kept = later[0], {later[0]: lambda values, other: values.right[other]}
+        total = later[0]
+        kept: Changes = {total: lambda values, other: values.right[other]}
         for words, change in (("the maximum so far", _so_far), ("the block's own maximum", _of_own_block)):
             change, words = partial(change, size), f"each took {words}, and"
             yield Cause.MISSING_RESCALE, f"{words} the sum was not rescaled", only_in(total, change)
@@ -116,12 +117,8 @@ def _merges(sample: Sample, term: Term, later: list[Term], size: int) -> Iterato
                 yield Cause.MISSING_RESCALE, f"{words} neither the output nor the sum was rescaled", {term: change}
         for index, words in ((0, "first"), (-1, "last")) if not sample.is_faint else ():
             peak = partial(lambda index, values, _: _by_block(size, values, term)[:, index, None], index)
-            changes = {term: peak, total.arguments[0]: mapped(partial(rounded_to, FLOAT32))}
-            yield (
-                Cause.INTERMEDIATE_OVERFLOW,
-                f"only the {words} one's maximum was subtracted, so exp overflowed",
-                changes,
-            )
+            changes: Changes = {term: peak, total.arguments[0]: mapped(partial(rounded_to, FLOAT32))}
+            yield Cause.INTERMEDIATE_OVERFLOW, f"only the {words} one's maximum was subtracted before exp", changes
         return
     if term.statistic.ufunc is not np.add:
         return

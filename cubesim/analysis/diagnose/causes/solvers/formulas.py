@@ -17,7 +17,6 @@ from cubesim.analysis.diagnose.causes.solvers.steps import changed_steps
 from cubesim.analysis.diagnose.causes.solvers.unknown_terms import unknown_terms
 
 _ROWS_FOR_STEPS, _ROWS_FOR_STATISTICS = 4, 32
-_FEWEST_FOUND = 6
 # These say only what the output looks like, which a step of the formula may account for.
 _OUTWARD = (
     Cause.CONSTANT_GAIN,
@@ -64,7 +63,7 @@ def _refitted(used: list[Used], candidates: list[tuple[Used, Candidate]]) -> Hyp
     """No change gives all of the output, but one may give one of its statistics."""
     for each, candidate in candidates:
         values = candidate.changes[each.term](each.values, each.term)
-        if np.count_nonzero(each.wrong) >= _FEWEST_FOUND and each.matches(values[:, 0]) >= 0.75 and each.is_clear:
+        if each.matches(values[:, 0]) >= 0.75 and each.is_clear:
             return refitted(each.sample, candidate.cause, f"As far as the sampled rows show, {candidate.explanation}")
     worst = max(used, key=lambda each: np.median(abs(each.solved - each.own) / each.doubt))
     cause, words = unknown_terms(worst) or (Cause.WRONG_SCALE, "is not its own")

@@ -14,7 +14,7 @@ from cubesim.formats.convert import widen
 from cubesim.ops.products import Head, dots
 
 _ROWS, _COLUMNS = 4, 32
-_MOST_TOKENS, _MOST_TERMS = 1 << 14, 1 << 20
+_MOST_TOKENS, _MOST_PAIRS, _MOST_TERMS = 1 << 14, 1 << 13, 1 << 20
 _CHUNK_TOKENS = 1 << 10
 
 
@@ -24,9 +24,10 @@ def other_addresses(patch: Patch) -> Iterator[Hypothesis]:
         return
     size = storage.page_size or patch.matrix.k
     starts = np.arange(0, storage.tokens, storage.page_size or 1)
-    if storage.tokens > _MOST_TOKENS or len(starts) * patch.matrix.k > _MOST_TERMS:
+    own = storage.starts[: ceil_div(patch.matrix.k, size)]
+    if storage.tokens > _MOST_TOKENS or len(starts) * len(own) > min(_MOST_PAIRS, _MOST_TERMS // size):
         return
-    samples, own = of_sequence(patch, _ROWS, _COLUMNS), storage.starts[: ceil_div(patch.matrix.k, size)]
+    samples = of_sequence(patch, _ROWS, _COLUMNS)
     memories = [_memory(each) for each in samples]
     for name, sides in SIDES.items():
         by_head = [
@@ -39,10 +40,8 @@ def other_addresses(patch: Patch) -> Iterator[Hypothesis]:
         if storage.page_size:
             # Pages that are wholly visible give the same in any order.
             lost, taken = np.setdiff1d(own, used) // size, np.unique(used[slots]) // size
-            cause, where = (
-                Cause.WRONG_PAGE,
-                f"from pages {runs(taken)}, in place of {runs(lost) if len(lost) else 'others'}",
-            )
+            others = runs(lost) if len(lost) else "others"
+            cause, where = Cause.WRONG_PAGE, f"from pages {runs(taken)}, in place of {others}"
         else:
             cause, where = Cause.WRONG_OFFSET, f"from token {used[0]} on, not {own[0]}"
         sequence = sequence_of(patch.matrix)

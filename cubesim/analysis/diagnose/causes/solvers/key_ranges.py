@@ -44,7 +44,8 @@ def _named_range(few: Queries, sign: int, start: int, stop: int, change: np.ndar
         keys, predict = f"{first}:{end} of {length}", reweighted(partial(_with_range, sign, first, end))
         paddings = {-few.length % size for size in TILE_SIZES}
         if sign < 0:
-            cause, explanation = Cause.DROPPED_KEY_BLOCK, f"Keys {keys} were left out"
+            cause, keys = Cause.DROPPED_KEY_BLOCK, f"{first}:{min(end, few.length)} of {few.length}"
+            explanation = f"Keys {keys} were left out"
         elif sign > 0 and end - first in paddings and not end % TILE_SIZES[0]:
             cause, explanation = Cause.UNMASKED_TAIL, f"The padding was not masked, and still held keys {keys}"
         elif sign > 0:

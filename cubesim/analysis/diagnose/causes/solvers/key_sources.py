@@ -4,7 +4,6 @@ Where an ingredient of some keys is replaced by unrelated values, the output los
 gains a foreign one of about the same size. So the loss alone accounts for about half of the squared error.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ _ROWS, _COLUMNS = 32, 128
 _MOST_EDGES, _MOST_SCORES = 64, 1 << 18
 _FEWEST_VALUES = 128
 _SIGMAS = 5
+_ALL = 0.85  # of the squared error: nothing foreign came in
 _KEYS_AND_VALUES, _KEYS, _VALUES, _BIAS, _MASK, _SCALE = "keys and values", "scores", "values", "bias", "mask", "scale"
 _ROTARY = "scores' rotary part"  # the channels that latent attention's keys have beyond its values
 
@@ -108,22 +108,28 @@ def replaced_keys(patch: Patch) -> Iterator[Hypothesis]:
     if count < _FEWEST_VALUES:
         return
     best = max((each for each in losses if each.is_plausible), key=lambda each: each.explained, default=None)
-    if best and best.explained > max(0.15, 2 * _SIGMAS**2 / count) and best.explained > 0.9 * everything.explained:
-        if cause := _cause(best, samples[0]):
-            keys = f"keys {best.start}:{best.stop} of {samples[0].length}"
-            explanation = (
-                f"The scores of {keys} had other scales than the rest"
-                if best.ingredient == _SCALE
-                else f"For {keys}, other data took the place of the {best.ingredient}"
-            )
-            support = f"A regression on their own effect accounts for {percent(best.explained)} of the squared errors."
-            yield Hypothesis(cause, explanation, support=support)
-    else:
-        yield from _added(samples, losses, everything, count)
+    chance = 2 * _SIGMAS**2 / count
+    if best and best.explained > max(0.15, chance, 0.9 * everything.explained):
+        yield from _replaced(best, samples[0])
+    elif all(each.explained <= 1.5 * everything.explained + chance for each in losses if abs(each.times) > 0.3):
+        yield from _more_keys(samples[0], everything, count)
+        yield from _noise(samples)
+
+
+def _replaced(loss: _Loss, queries: Queries) -> Iterator[Hypothesis]:
+    keys = f"keys {loss.start}:{loss.stop} of {queries.length}"
+    explanation = f"For {keys}, other data took the place of the {loss.ingredient}"
+    if loss.ingredient == _SCALE:
+        explanation = f"The scores of {keys} had another scale"
+    elif loss.explained > _ALL:
+        explanation = f"For {keys}, the {loss.ingredient} had no effect"
+    if cause := _cause(loss, queries):
+        support = f"A regression on that accounts for {percent(loss.explained)} of the sampled errors' squares."
+        yield Hypothesis(cause, explanation, support=support)
 
 
 def _cause(loss: _Loss, queries: Queries) -> Cause | None:
-    bias = Cause.MISSING_BIAS if loss.explained > 0.85 else Cause.MISPLACED_BIAS
+    bias = Cause.MISSING_BIAS if loss.explained > _ALL else Cause.MISPLACED_BIAS
     if cause := {_SCALE: Cause.WRONG_SCALE, _MASK: Cause.WRONG_MASK, _BIAS: bias}.get(loss.ingredient):
         return cause
     if loss.explained < 0.25 and loss.stop - loss.start > 0.9 * queries.length:
@@ -137,45 +143,30 @@ def _cause(loss: _Loss, queries: Queries) -> Cause | None:
     return Cause.WRONG_OFFSET if queries.head.storage or loss.ingredient == _KEYS else None
 
 
-def _added(samples: list[Queries], losses: list[_Loss], everything: _Loss, count: int) -> Iterator[Hypothesis]:
-    """All the keys are there, and share the output with something else."""
-    first, share = samples[0], everything.times
-    if (
-        max((each.explained for each in losses if abs(each.times) > 0.3), default=0)
-        > 1.5 * everything.explained + 2 * _SIGMAS**2 / count
-    ):
-        return
-    # Other keys make errors whose square is about their share. A gain makes far less.
-    added = (
-        2 / first.length < share < 0.7
-        and share / 4 < everything.explained
-        and math.sqrt(everything.explained * count) > _SIGMAS
-    )
+def _more_keys(queries: Queries, everything: _Loss, count: int) -> Iterator[Hypothesis]:
+    """Other keys shrink the right output by their share, and make errors whose square is about that share."""
+    share, length = everything.times, queries.length
     # What lies behind a stored sequence is known, so there a small share is something else.
-    if added and (share > 0.02 if first.head.storage else first.length % 64 and first.end.min() == first.length):
-        explanation = f"Other keys took {percent(share)} of the weight, as when {first.length} are padded with old data"
+    possible = share > 0.02 if queries.head.storage else length % 64 and queries.end.min() == length
+    if possible and 2 / length < share < 0.7 and everything.explained > max(share / 4, _SIGMAS**2 / count):
+        explanation = f"Other keys took {percent(share)} of the weight, as when {length} are padded with old data"
         support = "A regression on the right output shows keys added, and not replaced."
         yield Hypothesis(Cause.UNMASKED_TAIL, explanation, support=support)
-    # The errors that independent relative errors of 1 in the weights would make.
+
+
+def _noise(samples: list[Queries]) -> Iterator[Hypothesis]:
+    """No keys are missing. The errors are measured against those of independent relative errors in the weights."""
     units = np.vstack([rms(np.sqrt(dots(each.weights**2, each.values**2)), 1) for each in samples])
-    sizes = np.log2(np.vstack([rms(each.patch.error, 1) for each in samples]) / units)
-    if len(sizes) >= 4 and np.std(sizes) < 0.6 and np.median(sizes) < -3.5:
-        explanation = f"The errors are those of probabilities that keep about {-np.median(sizes) - 1:.0f} bits"
-        support = "They have that size in each sampled query, and no keys are missing; which step it is was not found."
+    bits = np.log2(units / np.vstack([rms(each.patch.error, 1) for each in samples]))
+    (queries, channels), typical, scatter = samples[0].head.q.shape, np.median(bits), np.std(bits)
+    support = "They have that size in each sampled query, and a regression shows no keys missing."
+    if len(bits) >= 4 and scatter < 0.6 and typical > 3.5:
+        explanation = f"The errors are those of probabilities that keep about {typical - 1:.0f} bits"
         yield Hypothesis(Cause.OUTPUT_PRECISION, explanation, support=support)
-    elif (
-        len(sizes) >= 8
-        and np.std(sizes) < 0.4
-        and np.median(sizes) > -3
-        and (channels := first.head.q.shape[1]) & channels - 1
-    ):
-        explanation = (
-            f"Something was added to every score, as when the head's {channels} channels are padded with old data"
-        )
-        support = "The errors have that form in each sampled query, and no keys are missing."
+    elif len(bits) >= 8 and scatter < 0.4 and typical < 3 and channels.bit_count() > 1:
+        explanation = f"The errors are those of noisy scores, as when {channels} channels are padded with old data"
         yield Hypothesis(Cause.K_PADDING, explanation, support=support)
-    elif len(first.head.q) <= 4 <= len(sizes) and np.std(sizes) > 0.6:
-        explanation = "Each query's output holds a share of its own of other values, as from a split that no core wrote"
-        support = "A regression shows none of the keys missing."
-        yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, support=support)
-    yield from rounding_noise(first.patch)
+    elif queries <= 4 <= len(bits) and scatter > 0.6:
+        explanation = "Each query's output holds its own share of other values, as from a split that no core wrote"
+        yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, support="A regression shows no keys missing.")
+    yield from rounding_noise(samples[0].patch)

@@ -13,7 +13,7 @@ from cubesim.analysis.diagnose.causes.solvers.samples import Candidate, Sample
 from cubesim.ops.vector.expressions import Change, Term, Values
 
 _COLUMNS, _STEPS = 256, 16
-_FEWEST_COLUMNS = 16
+_FEWEST_COLUMNS, _FEWEST_ROWS = 16, 6
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,9 @@ class Used:
 
     @property
     def is_clear(self) -> bool:
-        """Whether the rows' errors differ by so much that no other statistics match them by chance."""
-        return bool(np.std((self.solved - self.own)[self.wrong]) > 4 * np.median(self.doubt))
+        """Whether the rows and their errors differ by so much that no other statistics match them by chance."""
+        varied = len(np.unique(self.own[self.wrong])) >= _FEWEST_ROWS
+        return bool(varied and np.std((self.solved - self.own)[self.wrong]) > 4 * np.median(self.doubt))
 
     def matches(self, values: np.ndarray) -> np.ndarray:
         """The share of the wrong rows that these values, [..., rows], are right for."""

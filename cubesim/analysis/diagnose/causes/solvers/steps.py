@@ -150,12 +150,16 @@ def _narrowed(sample: Sample) -> Iterator[Candidate]:
                 changes = dict.fromkeys(group, mapped(_rounded, step))
                 yield Candidate(Cause.INTERMEDIATE_OVERFLOW, f"{name} {words}", changes)
         cause = CAUSES[term.role].rounded if term.role or term.arguments else Cause.OPERAND_PRECISION
-        narrowings = _TO_16_BITS | (_TO_8_BITS if term.name else {}) | (_ESTIMATES if term.role == "scale" else {})
+        narrowings = _TO_16_BITS
+        if term.name and not term.is_number:  # so few bits of a constant are any round number near it
+            narrowings = narrowings | _TO_8_BITS | (_ESTIMATES if term.role == "scale" else {})
         for words, step in narrowings.items():
             changes = dict.fromkeys(group, mapped(_rounded, step))
             yield Candidate(cause, f"{name} was {words}", changes, general=group == [sample.expression.result])
     for term in terms:
-        for words, step in (_TO_16_BITS | _ESTIMATES).items() if term.function is np.divide else ():
+        for words, step in (
+            (_TO_16_BITS | _ESTIMATES).items() if term.function is np.divide and not term.arguments[1].is_number else ()
+        ):
             divisor, by_inverse = term.arguments[1], partial(lambda step, x, y: x * _rounded(1 / y, step), step)
             explanation = f"the inverse of {divisor} was {words}"
             yield Candidate(CAUSES[divisor.role].rounded, explanation, _taking(term, by_inverse))

@@ -53,7 +53,11 @@ def _of_sum(used: Used, own: np.ndarray, gaps: np.ndarray, terms: np.ndarray) ->
         centred = (gaps - gaps.mean()) / sizes
         lean, doubt = np.mean(centred * own / sizes), 3 * rms(centred) / len(gaps) ** 0.5
     # Terms of both signs show only on average whether they are all there.
-    more, fewer = (abs(lean) < min(doubt, 0.2), lean < -doubt) if signed else ((gaps > 0).all(), (gaps < 0).all())
+    more, fewer = (
+        (abs(lean) < min(doubt, 0.2) and (doubt < 0.4 or size > 2), lean < -doubt)
+        if signed
+        else ((gaps > 0).all(), (gaps < 0).all())
+    )
     faint = f"is off by about {percent(size)}, as from steps in 16 bits"
     if used.term is used.sample.expression.result:
         format, totals = used.sample.patch.mismatch.format, own + gaps
@@ -61,7 +65,7 @@ def _of_sum(used: Used, own: np.ndarray, gaps: np.ndarray, terms: np.ndarray) ->
         if on_grid or size < 2.0 ** (1 - min(format.fraction_bits, 10)):
             return Cause.NARROW_ACCUMULATOR, faint
         more |= not signed and abs(lean) < doubt  # old data may have either sign
-    elif size < (2**-8 if (more and not signed) or fewer else 2**-6):
+    elif not (more and used.sample.is_attention) and size < (2**-8 if (more and not signed) or fewer else 2**-6):
         return Cause.NARROW_ACCUMULATOR, faint
     if fewer:
         return Cause.DROPPED_K_RANGE, f"falls short by about {percent(size)}, as when terms are left out"

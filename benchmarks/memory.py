@@ -39,6 +39,11 @@ def linear_gelu(x: Any, w: Any, bias: Any) -> Any:
     return vector.gelu(cubesim.linear(x, w, bias))
 
 
+@cubesim.operator
+def mlp(x: Any, up: Any, down: Any) -> Any:
+    return cubesim.matmul(vector.swiglu(cubesim.matmul(x, up)), down)
+
+
 CALLS: dict[str, Callable[[], tuple[Any, tuple[Any, ...], dict[str, Any]]]] = {
     "matmul 4096x512x4096": lambda: call(cubesim.matmul, normal(4096, 512), normal(512, 4096)),
     "matmul 2048x64x2048": lambda: call(cubesim.matmul, normal(2048, 64), normal(64, 2048)),
@@ -51,6 +56,15 @@ CALLS: dict[str, Callable[[], tuple[Any, tuple[Any, ...], dict[str, Any]]]] = {
     "quant_matmul": lambda: call(
         cubesim.quant_matmul, int8(2048, 256), int8(256, 2048), a_scale=scales(2048, 1), b_scale=scales(2048)
     ),
+    "quant_matmul to int8": lambda: call(
+        cubesim.quant_matmul,
+        int8(3072, 128),
+        int8(128, 3072),
+        b_scale=scales(3072) / 4,
+        scale_unit="fixpipe",
+        out_dtype="int8",
+    ),
+    "addmm": lambda: call(cubesim.addmm, normal(2048), normal(2048, 64), normal(64, 2048), alpha=0.5),
     "mx_matmul": lambda: call(cubesim.mx_matmul, mx(2048, 256, axis=1), mx(256, 2048, axis=0), out_dtype="bf16"),
     "sparse_matmul": lambda: call(
         cubesim.sparse_matmul, int8(1536, 256), int8(1536, 256) * np.tile(np.int8([1, 0]), 128)
@@ -72,6 +86,15 @@ CALLS: dict[str, Callable[[], tuple[Any, tuple[Any, ...], dict[str, Any]]]] = {
         cubesim.attention, normal(4, 8, 1, 128), *(normal(4, 8, 1024, 128) for _ in "kv")
     ),
     "attention_backward": lambda: call(cubesim.attention_backward, *(normal(2, 16, 256, 128) for _ in range(4))),
+    "mla": lambda: call(
+        cubesim.mla,
+        normal(16, 128, 512),
+        normal(16, 128, 64),
+        normal(32, 128, 1, 512),
+        normal(32, 128, 1, 64),
+        np.arange(32).reshape(16, 2),
+        [250] * 16,
+    ),
     "rms_norm": lambda: call(vector.rms_norm, normal(1024, 2048), normal(2048)),
     "layer_norm": lambda: call(vector.layer_norm, normal(1024, 2048), normal(2048), normal(2048), stats=True),
     "softmax": lambda: call(vector.softmax, normal(2048, 1024, dtype="bf16")),
@@ -84,6 +107,7 @@ CALLS: dict[str, Callable[[], tuple[Any, tuple[Any, ...], dict[str, Any]]]] = {
     "rotary": lambda: call(vector.rotary, normal(1, 1024, 16, 128), normal(1, 1024, 1, 128), normal(1, 1024, 1, 128)),
     "cast": lambda: call(cubesim.cast, normal(1024, 2048, dtype="fp32"), "bf16"),
     "dynamic_quant": lambda: call(cubesim.dynamic_quant, normal(2048, 2048)),
+    "MLP": lambda: call(mlp, normal(4096, 512), normal(512, 2048, scale=0.05), normal(1024, 512, scale=0.05)),
     "linear and gelu": lambda: call(linear_gelu, normal(2048, 256), normal(2048, 256, scale=0.05), normal(2048)),
 }
 

@@ -4,8 +4,6 @@ There are three kinds of call. A determined one must have the simulated bits. A 
 what another order of summation costs. Any other float result must be as close to float64 as a legal one.
 """
 
-import itertools
-
 import numpy as np
 
 from cubesim.analysis.diagnose import orders
@@ -20,7 +18,6 @@ from cubesim.analysis.diagnose.subject import (
     is_determined,
     is_float_product,
     other_chips,
-    other_routes,
     same_bits,
     values_at,
 )
@@ -49,7 +46,7 @@ class Simulation:
 def judge(subcalls: Subcalls, device: np.ndarray, simulation: Simulation) -> Judgement:
     invocation, simulated = subcalls.invocation, np.atleast_1d(subcalls.simulated)
     if is_determined(invocation.call):
-        return _judge_bits(invocation, device, simulated)
+        return _judge_bits(subcalls, device)
     if outcome := simulation.take_outcome():
         fits = subcalls.room.subcalls == 1
         if (judgement := judge_order(invocation, device, outcome, by_rivals=fits)).verdict != "bug" or fits:
@@ -92,12 +89,14 @@ def _joined(judged: list[tuple[Subcall, Judgement]], shape: tuple[int, ...]) -> 
     return worst._replace(wrong=wrong)
 
 
-def _judge_bits(invocation: Invocation, device: np.ndarray, simulated: np.ndarray) -> Judgement:
+def _judge_bits(subcalls: Subcalls, device: np.ndarray) -> Judgement:
+    invocation, simulated = subcalls.invocation, np.atleast_1d(subcalls.simulated)
     call, plan = invocation.call, invocation.plan
-    rivals = rival_chips(plan.chip, (), plan.claims)
-    for choice in itertools.chain(other_routes(invocation), other_chips(invocation, rivals)):
+    if route := subcalls.route_to(device):
+        return Judgement.of_choice("other_route", route.name)
+    for choice in other_chips(invocation, rival_chips(plan.chip, (), plan.claims)):
         if same_bits(device, choice.output):
-            return Judgement.of_choice(choice)
+            return Judgement.of_choice(choice.cause, choice.words)
     wrong = differing(device, simulated)
     if plan.format == INT32 and plan.kind in INTEGER_KINDS:
         points = orders.sample_of(wrong, plan.depth)

@@ -116,7 +116,7 @@ def by_choices(closeness: Closeness, failure: Failure, choices: Iterable[Choice]
     for choice in choices:
         words, shape = choice.words, closeness.device.shape
         if same_bits(closeness.device, choice.output.reshape(shape)):
-            return Judgement.of_choice(choice)
+            return Judgement.of_choice(choice.cause, words)
         if not choice.if_followed or _follows(closeness, choice.output.reshape(shape)):
             closeness.admit(choice.output.reshape(shape), words)
         del choice  # before the next is made

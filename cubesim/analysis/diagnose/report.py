@@ -13,7 +13,7 @@ from cubesim.analysis.compare.comparison import Element
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.search import Alternative, Fault
 from cubesim.analysis.diagnose.subcalls import Subcalls
-from cubesim.analysis.diagnose.subject import Choice, choice, other_chips, other_routes, same_bits
+from cubesim.analysis.diagnose.subject import Choice, choice, other_chips, same_bits
 from cubesim.analysis.predict.steps import ranges_by_line
 from cubesim.formats.arguments import shape_text
 from cubesim.formats.arrays import format_of
@@ -175,11 +175,10 @@ class Diagnosis(Printable):
     @cached_property
     def _choice(self) -> tuple[str, str] | None:
         """The cause and the words for a legal choice that gives every bit, where the verdict did not need one."""
-        if self.verdict != "rounding" or self.legal_choice or self.invocation is None:
+        if self.verdict != "rounding" or self.legal_choice or self.subcalls is None:
             return None
-        device = np.atleast_1d(self.device_output)
-        found = next((each for each in _choices(self.invocation) if same_bits(device, each.output)), None)
-        return found and (found.cause, f"A legal choice gives every bit: {found.words}.")
+        found = next(_choices_giving(self.subcalls, np.atleast_1d(self.device_output)), None)
+        return found and (found[0], f"A legal choice gives every bit: {found[1]}.")
 
     def _facts(self) -> Iterator[tuple[str, str]]:
         size, format = self.expected.size, format_of(self.expected, "the output")
@@ -214,12 +213,18 @@ class Diagnosis(Printable):
             yield f"The first overflow of {first.format} is at {first.line.place}, in {values}."
 
 
-def _choices(invocation: Invocation) -> Iterator[Choice]:
-    plan = invocation.plan
-    settings = (choice(cause, words, invocation.changed(**to).run) for cause, words, to in other_settings(invocation))
-    yield from itertools.chain.from_iterable(settings)
-    yield from other_routes(invocation)
-    yield from other_chips(invocation, rival_chips(plan.chip, [plan.kind], plan.claims))
+def _choices_giving(subcalls: Subcalls, device: np.ndarray) -> Iterator[tuple[str, str]]:
+    """Their causes and words."""
+    invocation, plan = subcalls.invocation, subcalls.invocation.plan
+
+    def matching(choices: Iterator[Choice]) -> Iterator[tuple[str, str]]:
+        return ((each.cause, each.words) for each in choices if same_bits(device, each.output))
+
+    for cause, words, changes in other_settings(invocation):
+        yield from matching(choice(cause, words, invocation.changed(**changes).run))
+    if route := subcalls.route_to(device):
+        yield "other_route", route.name
+    yield from matching(other_chips(invocation, rival_chips(plan.chip, [plan.kind], plan.claims)))
 
 
 def _bounds(region: tuple[slice, ...]) -> list[list[int]]:

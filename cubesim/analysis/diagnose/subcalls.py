@@ -7,6 +7,7 @@ the smaller calls do give the simulated output.
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cubesim.analysis.diagnose.subject import same_bits
+from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import format_of
 from cubesim.formats.blocks import ALL, Chunk, blocks, ceil_div
 from cubesim.formats.mx import MXArray
@@ -21,6 +23,7 @@ from cubesim.hardware.sparsity import SparseWeights
 from cubesim.ops.compose import Composition
 from cubesim.ops.compose.tape import leaves
 from cubesim.ops.invocation import Invocation
+from cubesim.ops.traits import Route
 from cubesim.report.metrics import measure
 
 _TIMES_THE_CALL, _SMALL_CALL_BYTES = 4, 8 << 20
@@ -91,11 +94,27 @@ class Subcalls:
 
     @cached_property
     def all(self) -> list[Subcall]:
-        output = np.atleast_1d(self.simulated)
-        whole = Subcall(tuple(slice(0, extent) for extent in output.shape), self.invocation)
         # A compiled kernel may not check its bounds.
         is_opaque = isinstance(self.invocation.operator, Composition) and self.invocation.call.tape is None
-        return [whole] if is_opaque else list(_cut(whole, output, self.room.subcalls))
+        return (
+            [self._whole] if is_opaque else list(_cut(self._whole, np.atleast_1d(self.simulated), self.room.subcalls))
+        )
+
+    def route_to(self, output: np.ndarray) -> Route | None:
+        """The first legal route that gives these bits. One that computes in its own way does so by subcalls."""
+
+        def gives(subcall: Subcall, route: Route) -> bool:
+            own = subcall.invocation
+            routes = [route] if own is self.invocation else (each for each in own.routes() if each.name == route.name)
+            results = (np.atleast_1d(own.result_of(each)) for each in routes)
+            return any(same_bits(result, np.atleast_1d(output)[subcall.chunk]) for result in results)
+
+        for route in self.invocation.routes():
+            with suppress(CubeSimError):  # the operator has no such variant for these operands
+                subcalls = self.all if route.run else [self._whole]
+                if not route.convention and all(gives(each, route) for each in subcalls):
+                    return route
+        return None
 
     def on_demand(self, compute: Callable[[Subcall], T]) -> Callable[[int], T]:
         """By a subcall's number. The latest few results are kept."""
@@ -114,6 +133,10 @@ class Subcalls:
                 own = np.ravel_multi_index(tuple(places[:, inside] - start), tuple((stop - start).flat))
                 values[inside] = values_of(number, own)
         return values.reshape(points.shape)
+
+    @property
+    def _whole(self) -> Subcall:
+        return Subcall(tuple(slice(0, extent) for extent in self.simulated.shape or (1,)), self.invocation)
 
     @cached_property
     def _corners(self) -> np.ndarray:

@@ -86,8 +86,8 @@ class Judgement(NamedTuple):
     doubt: "Judgement | None" = None
 
     @classmethod
-    def of_choice(cls, choice: Choice) -> "Judgement":
-        return cls("rounding", f"They are the bits of a legal choice: {choice.words}.", choice.cause)
+    def of_choice(cls, cause: str, words: str) -> "Judgement":
+        return cls("rounding", f"They are the bits of a legal choice: {words}.", cause)
 
 
 def is_float_product(call: Call) -> bool:

@@ -39,7 +39,7 @@ class _Loss(NamedTuple):
     @property
     def is_plausible(self) -> bool:
         if self.ingredient == _SCALE:  # any factor may be, but a lower one looks like a loss of the scores
-            return abs(self.times) > 0.05 and self.explained > (0.3 if self.times > 0 else 0.6)
+            return abs(self.times) > 0.05 and self.explained > (0.2 if self.times > 0.3 else 0.6)
         return 0.6 < self.times < 1.6
 
 

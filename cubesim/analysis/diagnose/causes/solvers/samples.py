@@ -147,18 +147,21 @@ class Sample:
     def _wrong(self) -> int:
         return int(np.count_nonzero(self.patch.wrong))
 
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        errors = abs(self.patch.error[0])
+        return self.patch.wrong[0] / (self.units + (errors + np.median(errors[: self._wrong])) / 16)
+
+    def gaps(self, changes: Changes) -> np.ndarray:
+        """From the device's wrong elements, weighted for least squares."""
+        return finite((self.patch.device[0] - self.outputs(changes)) * self._weights)
+
     def solve(self, changes: Callable[[float], Changes], start: float, size: float) -> float | None:
         """The one number that brings the wrong elements nearest the device's, by Gauss-Newton steps."""
-        errors = abs(self.patch.error[0])
-        weights = self.patch.wrong[0] / (self.units + (errors + np.median(errors[: self._wrong])) / 16)
-
-        def gaps(number: float) -> np.ndarray:
-            return finite((self.patch.device[0] - self.outputs(changes(number))) * weights)
-
-        number, error = start, rms(self.patch.error[0] * weights)
+        number, error = start, rms(self.patch.error[0] * self._weights)
         for step in range(_STEPS):
-            now, nudge = gaps(number), 1e-5 * (abs(number) or size)
-            slope = (now - gaps(number + nudge)) / nudge
+            now, nudge = self.gaps(changes(number)), 1e-5 * (abs(number) or size)
+            slope = (now - self.gaps(changes(number + nudge))) / nudge
             move = slope @ now / (slope @ slope)
             left = rms(now - move * slope)
             if not np.isfinite(move) or left > error * (0.9 if step < 3 else 0.3):

@@ -8,11 +8,12 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED
-from cubesim.analysis.diagnose.causes.mismatch import spread
+from cubesim.analysis.diagnose.causes.mismatch import rms, spread
 from cubesim.analysis.diagnose.causes.solvers.samples import CAUSES, Candidate, Sample, magnitudes, mapped
 from cubesim.ops.vector.expressions import Changes, Term, Values
 
 _FREEDOM = FITTED + 8
+_FACTORS = np.exp2(np.arange(-6, 7) / 4)
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide)
 _GUARDED = (np.sqrt, np.log, np.log2, np.divide)  # kernels keep their last argument from 0
 _CLAMPS: dict[str, Callable[..., Any]] = {
@@ -41,6 +42,8 @@ def _solved(
     def changes(number: float) -> Changes:
         return {term: mapped(function, number)}
 
+    if term.role == "scale" and start:  # under an exp, only a near start converges
+        start = min(start * _FACTORS, key=lambda number: rms(sample.gaps(changes(number))))
     if (number := sample.solve(changes, start, size)) is not None:
         yield number, changes(number)
 

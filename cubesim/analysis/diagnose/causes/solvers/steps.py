@@ -98,7 +98,7 @@ def _skipped(sample: Sample, term: Term) -> Iterator[Candidate]:
 
 def _other_functions(sample: Sample, term: Term) -> Iterator[Candidate]:
     own = term.function
-    cause = Cause.WRONG_SCALE if term.role == "scale" else Cause.WRONG_FORMULA
+    cause = CAUSES[term.role].changed
     if isinstance(own, Statistic):
         for words, ufunc in _EXTREMES.items() if own.ufunc is not np.add else ():
             yield Candidate(cause, f"{words} was taken for {term}", _taking(term, Statistic(ufunc)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format
 from cubesim.formats.convert import cast, widen
-from cubesim.ops.attention.geometry import Band
+from cubesim.ops.attention.geometry import Band, by_head
 from cubesim.ops.attention.operands import Operands
 from cubesim.ops.plan import Operator, Plan
 from cubesim.ops.traits import Arguments, Mistake
@@ -33,10 +33,24 @@ def backward_mistakes(
         right = changed()
         return right._replace(dk=right.dv, dv=right.dk)
 
-    def last_head_only() -> Any:
+    def of_member(member: int) -> Any:
+        """The gradients from one of each key head's query heads."""
         grad_output = np.array(arguments["grad_output"])
-        geometry.grouped(grad_output)[:, :, :-1] = 0
-        return changed(grad_output=grad_output)._replace(dq=changed().dq)
+        geometry.grouped(grad_output)[:, :, np.arange(geometry.group) != member] = 0
+        return changed(grad_output=grad_output)
+
+    def last_head_only() -> Any:
+        return of_member(geometry.group - 1)._replace(dq=changed().dq)
+
+    def added_by_remainder() -> Any:
+        right, count = changed(), geometry.key_heads
+        sums = [np.zeros(x.shape, np.float32) for x in right[1:]]
+        for member in range(geometry.group):
+            for total, x in zip(sums, of_member(member)[1:], strict=True):
+                targets, parts = (by_head(each, geometry.layout, count) for each in (total, x))
+                for head in range(count):
+                    targets[:, (head * geometry.group + member) % count] += widen(parts[:, head], FLOAT32)
+        return right._make([right.dq, *(cast(total, right.dk.dtype) for total in sums)])
 
     def by_remainder(given: Arguments) -> Any:
         """The query heads are put in the order in which the usual rule gives them those key heads."""
@@ -129,3 +143,5 @@ def backward_mistakes(
         for given, words in ((saved, "in the backward pass"), (dict.fromkeys(saved), "in both passes")):
             explanation = f"Query heads find their key head by the remainder, not the quotient, {words}"
             yield Mistake("wrong_head", explanation, run=partial(by_remainder, given))
+        explanation = "Each query head adds to the dk and dv of the key head at its remainder, not its quotient"
+        yield Mistake("wrong_head", explanation, run=added_by_remainder)

@@ -140,7 +140,7 @@ def _by_log_sum_exp(x: np.ndarray) -> tuple[np.ndarray, Any]:
 
 def _faults(log: bool, length: int) -> Iterator[tuple[str, str, Parts]]:
     yield "wrong_formula", "The powers were of 2, not of e", lambda x: _usual(x * np.log(2))
-    yield "wrong_formula", "The exponentials were never divided by their sum", lambda x: (x - _peak(x), np.ones(1))
+    yield "missing_step", "The exponentials were never divided by their sum", lambda x: (x - _peak(x), np.ones(1))
     yield "wrong_formula", "The sum went through the Reciprocal instruction's 8-bit estimate", _estimated
     for format, (words, peak) in itertools.product((FLOAT32, FLOAT16), _OTHER_PEAKS.items()):
         explanation = f"The maximum {words}, so the exponentials left the range of {format}"

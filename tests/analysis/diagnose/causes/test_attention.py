@@ -99,6 +99,13 @@ def test_faults_in_the_scores():
     assert_named("mask_misaligned", "another range", kernel(KEY > ROW % 8 * 9 + 100), attention, Q, K, V, causal=True)
 
 
+def test_splits_that_are_merged_in_another_base():
+    powers = [np.exp(widen(Q) @ widen(K)[:, [0, 0, 1, 1], keys].mT / 8) for keys in np.s_[:256, 256:]]
+    weights = np.concatenate([each * each.sum(-1, keepdims=True) ** (np.log2(np.e) - 1) for each in powers], -1)
+    device = weights @ widen(V)[:, [0, 0, 1, 1]] / weights.sum(-1, keepdims=True)
+    assert_named("missing_rescale", "in base 2", device, attention, Q, K, V)
+
+
 def test_a_block_of_values_that_no_input_holds():
     device = kernel(False, v=replaced(V, np.s_[:, :, 96:192], normal("fp16", *V.shape, seed=5)))
     assert_named("stale_buffer", "other data took the place", device, attention, Q, K, V)

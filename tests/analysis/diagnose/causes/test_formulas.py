@@ -57,6 +57,17 @@ def test_softmax_faults():
     assert_named("unmasked_tail", "60 zeros", POWERS / padded, vector.softmax, X)
 
 
+def test_a_sum_that_is_not_rescaled_after_hidden_blocks():
+    x = replaced(X, np.s_[::2, :130], -np.inf)
+    peaks = np.maximum.accumulate(widen(x), 1)[:, np.minimum(COLUMN // 64 * 64 + 63, 419)].clip(-1e9)
+    device = np.exp(x - peaks[:, -1:]) / sums(np.exp(x - peaks))
+    assert_named("missing_rescale", "blocks of 64", device, vector.softmax, x)
+
+
+def test_a_mean_whose_sum_overflows():
+    assert_named("intermediate_overflow", "the sum behind the mean", np.full(24, np.inf), vector.mean, 300 * abs(X))
+
+
 def test_faults_of_extremes_and_running_sums():
     x = normal("fp16", 96, 100)
     assert_named("dropped_k_range", "80:100", x[:, :80].max(1), vector.reduce_max, x)

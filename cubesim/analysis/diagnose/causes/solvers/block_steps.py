@@ -73,7 +73,8 @@ def _by_block(size: int, values: Values, term: Term) -> np.ndarray:
 
 
 def _spread(size: int, by_block: np.ndarray, values: Values, term: Term) -> np.ndarray:
-    return by_block.repeat(size, 1)[:, : values[term.arguments[0]].shape[1]]
+    # A kernel keeps a block of -Inf from subtracting it from itself.
+    return np.maximum(by_block, -FLOAT32.max_value).repeat(size, 1)[:, : values[term.arguments[0]].shape[1]]
 
 
 def _in_each_block(size: int, values: Values, term: Term) -> np.ndarray:
@@ -89,6 +90,12 @@ def _of_own_block(size: int, values: Values, term: Term) -> np.ndarray:
 
 def _so_far(size: int, values: Values, term: Term) -> np.ndarray:
     return _spread(size, np.maximum.accumulate(_by_block(size, values, term), 1), values, term)
+
+
+def _merged_in_other_base(size: int, factor: float, values: Values, term: Term) -> np.ndarray:
+    powers = values.own(term)
+    sums = np.add.reduceat(powers, np.arange(0, powers.shape[1], size), 1) + 1e-300
+    return powers * (sums ** (factor - 1)).repeat(size, 1)[:, : powers.shape[1]]
 
 
 def _narrow_total(format: Format, by_block: np.ndarray) -> np.ndarray:
@@ -115,9 +122,14 @@ def _merges(sample: Sample, term: Term, later: list[Term], size: int) -> Iterato
             if sample.expression.rows.length > 1:
                 yield Cause.MISSING_RESCALE, f"{words} the output was not rescaled", {term: change, **kept}
                 yield Cause.MISSING_RESCALE, f"{words} neither the output nor the sum was rescaled", {term: change}
+        for factor, words in (
+            ((np.log2(np.e), "2 for base e"), (np.log(2), "e for base 2")) if sample.is_attention else ()
+        ):
+            changes: Changes = {total.arguments[0]: partial(_merged_in_other_base, size, factor)}
+            yield Cause.MISSING_RESCALE, f"they were merged by log-sum-exps in base {words}", changes
         for index, words in ((0, "first"), (-1, "last")) if not sample.is_faint else ():
             peak = partial(lambda index, values, _: _by_block(size, values, term)[:, index, None], index)
-            changes: Changes = {term: peak, total.arguments[0]: mapped(partial(rounded_to, FLOAT32))}
+            changes = {term: peak, total.arguments[0]: mapped(partial(rounded_to, FLOAT32))}
             yield Cause.INTERMEDIATE_OVERFLOW, f"only the {words} one's maximum was subtracted before exp", changes
         return
     if term.statistic.ufunc is not np.add:

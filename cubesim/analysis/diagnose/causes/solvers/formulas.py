@@ -32,7 +32,8 @@ _OUTWARD = (
 
 
 def is_conclusive(hypothesis: Hypothesis) -> bool:
-    return hypothesis.stated or hypothesis.cause not in _OUTWARD
+    """NaN and Inf all over may be from the padding, or from any overflow."""
+    return hypothesis.cause is not Cause.K_PADDING and (hypothesis.stated or hypothesis.cause not in _OUTWARD)
 
 
 def changed_formulas(patch: Patch) -> Iterator[Hypothesis]:

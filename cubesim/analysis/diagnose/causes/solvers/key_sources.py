@@ -109,7 +109,7 @@ def replaced_keys(patch: Patch) -> Iterator[Hypothesis]:
         return
     best = max((each for each in losses if each.is_plausible), key=lambda each: each.explained, default=None)
     chance = 2 * _SIGMAS**2 / count
-    if best and best.explained > max(0.15, chance, 0.9 * everything.explained):
+    if best and best.explained > max(0.15, chance, (0.9 if everything.is_plausible else 1.25) * everything.explained):
         yield from _replaced(best, samples[0])
     elif all(each.explained <= 1.5 * everything.explained + chance for each in losses if abs(each.times) > 0.3):
         yield from _more_keys(samples[0], everything, count)

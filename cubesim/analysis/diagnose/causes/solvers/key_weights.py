@@ -166,7 +166,7 @@ def missing_rescales(patch: Patch) -> Iterator[Hypothesis]:
     unnormalised = lambda queries: finite(queries.weights / queries.weights.max(1, keepdims=True))  # noqa: E731
     if promising(few, unnormalised):
         yield Hypothesis(
-            Cause.WRONG_DIVISOR, "The output was never divided by the softmax's sum", reweighted(unnormalised)
+            Cause.MISSING_STEP, "The output was never divided by the softmax's sum", reweighted(unnormalised)
         )
 
 

@@ -182,10 +182,10 @@ class Sample:
         while scored and len(causes) < _MOST_TRIED:
             alike = 1.05 * min(score for score, _ in scored) + 0.02
             tied, scored = [each for score, each in scored if score <= alike], [x for x in scored if x[0] > alike]
-            for each in sorted(tied, key=lambda each: each.freedom):
+            for place, each in enumerate(sorted(tied, key=lambda each: each.freedom)):
                 if each.cause not in causes and len(causes) < _MOST_TRIED:
                     causes.append(each.cause)
-                    yield self.hypothesis(each, second_choice or len(causes) > 1)
+                    yield self.hypothesis(each, second_choice or place > 0)
 
     def _is_fill(self, candidate: Candidate) -> bool:
         """Many changes give zeros or NaN, and so does a kernel that never ran."""

@@ -16,6 +16,7 @@ from cubesim.formats.convert import convert
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.vector.expressions import Changes, Statistic, Term, Values
 from cubesim.ops.vector.instructions import round_away
+from cubesim.ops.vector.rowwise import shortened_lengths
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -63,7 +64,7 @@ _OVERFLOWS = {
 def changed_steps(sample: Sample) -> Iterator[Candidate]:
     """Of those that give the same, the one that says the most comes first."""
     steps = [each for each in sample.terms if each.arguments]
-    for family in (_skipped, _other_functions):
+    for family in (_skipped, _short_products, _other_functions):
         for term in steps:
             yield from family(sample, term)
     yield from _other_activations(sample)
@@ -94,6 +95,18 @@ def _skipped(sample: Sample, term: Term) -> Iterator[Candidate]:
         elif term is sample.expression.result and not kept.arguments:
             cause, words = Cause.MISSING_STEP, f"{kept} was passed on unchanged"
         yield Candidate(cause, words, _taking(term, np.asarray, kept))
+
+
+def _short_products(sample: Sample, term: Term) -> Iterator[Candidate]:
+    """A step that takes whole rows through a matrix lacks their tail."""
+
+    def without_tail(kept: int, values: Values, _: Term) -> Any:
+        return values.apply(term, values[term.arguments[0]] * (np.arange(length) < kept))
+
+    length = sample.right[term.arguments[0]].shape[1] if term.by_rows else 0
+    cause = Cause.DROPPED_KEY_BLOCK if sample.is_attention else Cause.DROPPED_K_RANGE
+    for kept in shortened_lengths(length):
+        yield Candidate(cause, f"{term} lacked terms {kept}:{length}", {term: partial(without_tail, kept)}, 12)
 
 
 def _other_functions(sample: Sample, term: Term) -> Iterator[Candidate]:
@@ -156,13 +169,23 @@ def _narrowed(sample: Sample) -> Iterator[Candidate]:
         for words, step in narrowings.items():
             changes = dict.fromkeys(group, mapped(_rounded, step))
             yield Candidate(cause, f"{name} was {words}", changes, general=group == [sample.expression.result])
+    for term in (each for each in sample.statistics if each.statistic.divisor > 1):
+        total = sample.right[term] * term.statistic.divisor
+        for words, step in _TO_16_BITS.items():
+            cause = (
+                Cause.INTERMEDIATE_OVERFLOW if (abs(total) > step.format.max_value).any() else Cause.OUTPUT_PRECISION
+            )
+            change = mapped(lambda x, step, count: _rounded(x * count, step) / count, step, term.statistic.divisor)
+            yield Candidate(cause, f"the sum behind {term} was {words}", {term: change})
     for term in terms:
         for words, step in (
             (_TO_16_BITS | _ESTIMATES).items() if term.function is np.divide and not term.arguments[1].is_number else ()
         ):
             divisor, by_inverse = term.arguments[1], partial(lambda step, x, y: x * _rounded(1 / y, step), step)
             explanation = f"the inverse of {divisor} was {words}"
-            yield Candidate(CAUSES[divisor.role].rounded, explanation, _taking(term, by_inverse))
+            is_estimate = words in _ESTIMATES and not divisor.role and not sample.statistics
+            cause = Cause.WRONG_FORMULA if is_estimate else CAUSES[divisor.role].rounded
+            yield Candidate(cause, explanation, _taking(term, by_inverse))
         for words, function in _TO_INTEGERS.items() if term.role in ("zero point", "attribute") else ():
             explanation = f"{term} was made an integer, by {words}"
             yield Candidate(CAUSES[term.role].changed, explanation, {term: mapped(function)})

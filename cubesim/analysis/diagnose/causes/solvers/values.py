@@ -207,16 +207,17 @@ def activations(patch: Patch) -> Iterator[Hypothesis]:
     if not len(right):
         return
     yield from _clamps(patch, right, device)
+    # A quantiser has no epilogue: what it does with negative values is its clamp.
+    quantises = patch.mismatch.format.is_integer and patch.mismatch.roles.determined and not patch.matrix.form
+    cause = Cause.SATURATED_OUTPUT if quantises else Cause.FUSED_ACTIVATION
     for words, function in ACTIVATIONS.items():
         if np.mean(abs(function(right[:32]) - device[:32]) <= abs(right[:32] - device[:32]) / 4) >= 0.75:
             predict = partial(lambda function, patch: function(patch.unrounded), function)
-            yield Hypothesis(
-                Cause.FUSED_ACTIVATION, f"The output went through {words}", predict, freedom=4, precision=2.0**-20
-            )
+            yield Hypothesis(cause, f"The output went through {words}", predict, freedom=4, precision=2.0**-20)
     if len(right) >= _FEWEST_VALUES and (right < 0).all() and (slope := common_ratio(patch, usable)):
         explanation = f"Negative results are {slope:.8g} times what they should be, as after a leaky ReLU"
         if (Patch.lattice(patch.mismatch, patch.matrix, 32).expected > 0).any():
-            yield Hypothesis(Cause.FUSED_ACTIVATION, explanation, partial(_leaky, slope), freedom=FITTED)
+            yield Hypothesis(cause, explanation, partial(_leaky, slope), freedom=FITTED)
 
 
 def _leaky(slope: float, patch: Patch) -> np.ndarray:

@@ -83,8 +83,8 @@ def swiglu(x: Any, axis: int = -1, *, chip: ChipLike = "910b", out_dtype: Any = 
             yield Mistake(
                 "saturated_output", f"The gate was clamped above {limit}, and the other half to +-{limit}", run=run
             )
-        for limit, words in ((np.inf, ""), (7, ", clamped at 7")):
-            run = partial(rounded_once, plan.format, partial(_clamped_swiglu, limit, alpha=1.702, bias=1), a, b)
+        for bound, words in ((np.inf, ""), (7, ", clamped at 7")):
+            run = partial(rounded_once, plan.format, partial(_clamped_swiglu, bound, alpha=1.702, bias=1), a, b)
             yield Mistake("wrong_formula", f"It was a * sigmoid(1.702 a) * (b + 1){words}, as in gpt-oss", run=run)
         even, odd = (x[(*before, slice(start, None, 2))] for start in (0, 1))
         run = partial(gated, silu_in_float64, even, odd)

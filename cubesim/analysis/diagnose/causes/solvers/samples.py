@@ -193,7 +193,7 @@ class Sample:
             return False
         outputs = self.outputs(candidate.changes)[: self._wrong]
         return bool(
-            np.isnan(outputs).all() or (self.patch.wrong.all() and not outputs.any() and self.patch.error.any())
+            np.isnan(outputs).mean() > 0.25 or (self.patch.wrong.all() and not outputs.any() and self.patch.error.any())
         )
 
     def hypothesis(self, candidate: Candidate, second_choice: bool = False) -> Hypothesis:

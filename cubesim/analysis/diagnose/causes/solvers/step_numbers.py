@@ -42,7 +42,9 @@ def _solved(
     def changes(number: float) -> Changes:
         return {term: mapped(function, number)}
 
-    if term.role == "scale" and start:  # under an exp, only a near start converges
+    if start and (
+        term.role == "scale" or (function is np.multiply and sample.statistics)
+    ):  # under an exp, only a near start converges
         start = min(start * _FACTORS, key=lambda number: rms(sample.gaps(changes(number))))
     if (number := sample.solve(changes, start, size)) is not None:
         yield number, changes(number)

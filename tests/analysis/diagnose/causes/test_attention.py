@@ -123,10 +123,10 @@ def test_keys_are_looked_up_in_the_cache():
 
 
 def test_faults_in_what_the_forward_pass_saved():
-    dy = normal("fp16", *Q.shape, seed=2)
-    output, row_max, row_sum = attention(Q, K, V, statistics="max_sum")
+    dy, q, k, v = Q[:, 2:, :24], Q[:, :2, :24], K[:, :1, :48], V[:, :1, :48]
+    output, row_max, row_sum = attention(q, k, v, statistics="max_sum")
     for cause, changes in (
-        ("wrong_head", {"row_max": row_max[:, [0] * 4], "row_sum": row_sum[:, [0] * 4]}),
+        ("wrong_head", {"row_max": row_max[:, [0, 0]], "row_sum": row_sum[:, [0, 0]]}),
         ("wrong_stride", {"output": output.swapaxes(1, 2).reshape(output.shape)}),
     ):
-        assert diagnose(attention_backward(dy, Q, K, V, **changes), attention_backward, dy, Q, K, V).cause == cause
+        assert diagnose(attention_backward(dy, q, k, v, **changes), attention_backward, dy, q, k, v).cause == cause

@@ -9,7 +9,7 @@ import numpy as np
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import as_array
 from cubesim.formats.blocks import ceil_div
-from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, INT16
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16
 from cubesim.formats.convert import cast, widen
 from cubesim.ops.plan import Operator, Plan
 from cubesim.ops.quant.operands import Operands, holds_words
@@ -45,6 +45,12 @@ def scale_mistakes(operands: Operands, plan: Plan, arguments: Arguments) -> Iter
         offset = widen(as_array(arguments["b_offset"], "b_offset"))
         yield Mistake("wrong_zero_point", "The weights' offset is missing", {"b_offset": 0 * offset})
         yield Mistake("wrong_zero_point", "The weights' offset was subtracted, not added", {"b_offset": -offset})
+        b = operands.b
+        if b.dtype == np.int8 and b.ndim == 2 and offset.size in (1, b.shape[1]) and not operands.group_size:
+            wrapped = {"b": b + cast(offset.reshape(-1), INT8), "b_offset": 0 * offset}
+            yield Mistake(
+                "intermediate_overflow", "The weights' offset was added in int8, which wrapped round", wrapped
+            )
         if "b_scale" in scales:
             late = _divided(offset, widen(as_array(arguments["b_scale"], "b_scale")))
             yield Mistake("wrong_zero_point", "The weights' offset was added after the scale", {"b_offset": late})

@@ -49,6 +49,24 @@ def test_matmul_addresses(cause, words, output):
     assert words in diagnosis.explanation
 
 
+def test_a_tail_tile_s_buffer_is_read_at_another_pitch():
+    a, b = A[:44], B[:, :64]
+    sums = product(a, b)
+    fractals = np.pad(sums[32:], [(0, 4), (0, 0)]).reshape(16, 4, 16).swapaxes(0, 1)
+    packed = fractals.reshape(64, 16)[:48].reshape(4, 12, 16).swapaxes(0, 1).reshape(12, 64)
+    words = "last 12 rows, the buffer's columns of fractals lay 16 rows apart, but were read 12"
+    assert_named("wrong_stride", words, np.vstack([sums[:32], packed]), matmul, a, b)
+    rows = np.pad(SUMS[:, 64:], [(0, 0), (0, 8)]).ravel()[: 64 * 8].reshape(64, 8)
+    words = "last 8 columns, the buffer's rows lay 16 elements apart"
+    assert_named("wrong_stride", words, np.hstack([SUMS[:, :64], rows]), matmul, A, B)
+
+
+def test_a_broadcast_operand_is_copied_at_a_padded_pitch():
+    x, y = normal("fp16", 20, 44), normal("fp16", 44)
+    copies = np.resize(np.pad(y, (0, 4)), x.shape)
+    assert_named("wrong_stride", "broadcast rows of y lay 48", vector.mul(x, copies), vector.mul, x, y)
+
+
 def test_a_slice_of_a_wider_array_is_read_as_contiguous():
     wide = normal("fp16", 64, 131)
     device = product(wide.ravel()[: A.size].reshape(A.shape), B)

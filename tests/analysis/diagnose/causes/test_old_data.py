@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cubesim import conv1d, conv2d, conv_transpose1d, matmul, vector
+from cubesim import attention, conv1d, conv2d, conv_transpose1d, matmul, vector
 from cubesim.formats.convert import widen
 from tests.analysis.diagnose.causes.planting import assert_named, named, normal, product, replaced
 
@@ -15,7 +15,8 @@ FOREIGN_BLOCK = product(A[:, 32:64], 30 * normal("fp16", 32, 80) - B[32:64])
 @pytest.mark.parametrize(
     ("cause", "words", "output"),
     [
-        ("uncleared_accumulator", "not found among the inputs", SUMS + OLD),
+        ("uncleared_accumulator", "not found among the inputs", SUMS + 10 * OLD),
+        (None, "No hypothesis", SUMS * (1 + OLD / 50)),
         ("k_padding", "padded by 88", SUMS + product(normal("fp16", 64, 88), normal("fp16", 88, 80))),
         ("k_padding", "Scattered lines", replaced(SUMS, np.s_[5::16], np.nan)),
         ("stale_buffer", "in place of b", replaced(SUMS, np.s_[32:, 48:], SUMS + FOREIGN_BLOCK)),
@@ -40,6 +41,13 @@ def test_samples_that_no_tap_reaches():
     x, w = normal("fp16", 1, 8, 20), normal("fp16", 8, 16, 2)
     device = replaced(conv_transpose1d(x, w, stride=3), np.s_[..., 2::3], normal("fp16", 16, 59))
     assert_named("unwritten_output", "empty sum", device, conv_transpose1d, x, w, stride=3)
+
+
+def test_queries_without_keys_hold_the_same_old_data_in_each_head():
+    q, k = normal("fp16", 1, 2, 48, 64), normal("fp16", 1, 2, 32, 64)
+    options = {"causal": "bottom_right", "zero_hidden_rows": True}
+    device = replaced(attention(q, k, k, **options), np.s_[:, :, :16], normal("fp16", 48, 64))
+    assert_named("unwritten_output", "empty sum", device, attention, q, k, k, **options)
 
 
 X, W = normal("fp16", 1, 48, 64), normal("fp16", 48, 1, 4)

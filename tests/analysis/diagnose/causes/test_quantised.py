@@ -94,6 +94,19 @@ def test_zero_points_of_each_group():
     assert_named("wrong_zero_point", "K group of 64", product(X, weights), quant_matmul, X, W4, **options)
 
 
+def test_an_offset_that_is_added_in_int8():
+    a, scale, offset = normal("fp16", 48, 200), cast(CHANNEL, "fp16"), integers(96) // 8
+    device = quant_matmul(a, B + offset, b_scale=scale)
+    assert_named(
+        "intermediate_overflow", "in int8", device, quant_matmul, a, B, b_scale=scale, b_offset=np.half(offset)
+    )
+
+
+def test_too_few_sparse_results_for_a_regression():
+    a, w = integers(2, 64), cubesim.sparse_compress(integers(1, 64), prune=True)
+    assert_named(None, "No hypothesis", sparse_matmul(a, w) + np.int32([[1001], [-77]]), sparse_matmul, a, w)
+
+
 def test_sparse_faults():
     w = replaced(np.zeros((96, 200), np.int8), np.s_[:, 3::4], B.T)
     assert_named(

@@ -1,5 +1,6 @@
 """Guesses that a buffer was read at the wrong addresses."""
 
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Guess, buffers_of, misreading, operands, product_at, with_all
-from cubesim.analysis.diagnose.causes.guesses.walks import Walk, in_memory, walked
+from cubesim.analysis.diagnose.causes.guesses.walks import Walk, broadcasts, in_memory, other_pitches, walked
 from cubesim.analysis.diagnose.causes.hypothesis import runs
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.formats.arrays import bits_of
@@ -67,7 +68,7 @@ def strides(invocation: Invocation) -> Iterator[Guess]:
     for buffer in buffers:
         x, guess = in_memory(buffer.array), misreading(invocation, buffer, Cause.WRONG_STRIDE)
         (height, width), rows = x.shape[-2:], f"The rows of {buffer.name}"
-        padded = sorted({round_up(width, size) for size in _ALIGNMENTS if size <= 8 * width} - {width})
+        padded = _padded(width)
         others = {width + gap for gap in (-16, -8, -1, 1, 8, 16, 32) if width + gap > 0}
         others |= {
             width // 2,
@@ -88,6 +89,27 @@ def strides(invocation: Invocation) -> Iterator[Guess]:
                 names, walk = " and ".join(each.name for each in alike), Walk(width, sys.maxsize, stride)
                 explanation = f"The rows of {names} were read {stride} elements apart, not {width}"
                 yield Guess(Cause.WRONG_STRIDE, explanation, partial(with_all, alike, walked, walk, "zeros"))
+
+
+def broadcast_strides(invocation: Invocation) -> Iterator[Guess]:
+    """A kernel copies a broadcast operand out to every row, where it may pad the copies unlike the other operand's."""
+    shape, roles = invocation.plan.shape, invocation.call.roles
+    if len(shape) < 2 or invocation.plan.depth > 1 or roles.factors:
+        return
+
+    def copied(walk: Walk, x: np.ndarray) -> np.ndarray:
+        return walked(walk, "zeros", np.ascontiguousarray(np.broadcast_to(x, shape)))
+
+    width = shape[-1]
+    for buffer in buffers_of(invocation):
+        if 1 < buffer.array.size < math.prod(shape) and broadcasts(buffer.array.shape, shape):
+            guess = misreading(invocation, buffer, Cause.WRONG_STRIDE)
+            for walk in (each for pitch in _padded(width) for each in other_pitches(width, pitch)):
+                yield guess(f"The broadcast rows of {buffer.name} {walk.pitches('elements')}", copied, walk)
+
+
+def _padded(width: int) -> list[int]:
+    return sorted({round_up(width, size) for size in _ALIGNMENTS if size <= 8 * width} - {width})
 
 
 def offsets(invocation: Invocation) -> Iterator[Guess]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from cubesim.analysis.diagnose.causes.guesses.chunked import computed
 from cubesim.analysis.diagnose.causes.guesses.guess import Guess, Guesses, buffers_of
 from cubesim.analysis.diagnose.causes.guesses.step_mistakes import cause_of_skipping, passed_on
 from cubesim.errors import CubeSimError
+from cubesim.formats.catalog import FLOAT32
 from cubesim.formats.convert import cast
 from cubesim.ops.compose.variants import Change, Step, rerun, steps
 from cubesim.ops.invocation import Invocation
@@ -89,13 +90,15 @@ def late_steps(composition: Invocation) -> Iterator[Guess]:
         assert composition.call.tape
         (position,), shape = step.positions, step.first.plan.shape
         entries = islice(enumerate(composition.call.tape.entries), position + 1, None)
-        later = [(at, each.plan.operator) for at, each in entries if each.plan and each.plan.shape == shape]
+        later = [(at, each.plan) for at, each in entries if each.plan and each.plan.shape == shape]
         for cause, words, without, afterwards in _deferrals(step.first):
-            for at, name in later[:_MOST_LATER]:
-                changes: dict[int, Change] = {position: without, at: partial(_followed_by, afterwards)}
+            for (at, plan), unrounded in product(later[:_MOST_LATER], (False, True)):
+                if unrounded and plan.format.bits != 16:
+                    continue
+                changes: dict[int, Change] = {position: without, at: partial(_followed_by, afterwards, unrounded)}
                 guess = Guess(
                     cause,
-                    f"{words} came after the later {name}, not before it",
+                    f"{words} came after the later {plan.operator}, not before it",
                     freedom=4,
                     second_choice=cause is Cause.MISSING_STEP,
                 )
@@ -118,9 +121,12 @@ def _deferrals(call: Invocation) -> Iterator[tuple[Cause, str, Change, Callable[
         yield cause, "This step", without, afterwards
 
 
-def _followed_by(afterwards: Callable[[np.ndarray], np.ndarray], call: Invocation) -> Any:
-    right = call.run()
-    return _like(right, afterwards(right)) if isinstance(right, np.ndarray) else right
+def _followed_by(afterwards: Callable[[np.ndarray], np.ndarray], unrounded: bool, call: Invocation) -> Any:
+    """With `unrounded`, the call's cast to 16 bits comes last, as in a fused kernel."""
+    if not isinstance(right := call.run(), np.ndarray):
+        return right
+    before = call.changed(out_dtype=FLOAT32).run() if unrounded and call.takes("out_dtype") else right
+    return _like(right, afterwards(before))
 
 
 def _steps(composition: Invocation) -> Iterator[Step]:

@@ -1,5 +1,6 @@
 """Guesses that an operand was read, or the output written, in another layout."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,16 +12,25 @@ from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Mismatch
 from cubesim.hardware.layouts import from_layout, layout_shape, to_layout
 from cubesim.ops.invocation import Invocation
 
+_SMALL = 1 << 21  # elements
+
 
 def _layouts_for(x: np.ndarray, kind: str) -> dict[str, bool]:
     """The layouts that a "matrix", "image" or "filter" could be mistaken for, and whether each is blocked."""
-    if x.dtype == bool:
+    if x.dtype == bool or x.ndim < 2:
         return {}
     if kind == "matrix" or x.ndim < 3:
         plain = {"transposed": False, **({"NHWC": False} if x.ndim == 4 else {})}
-        return plain | dict.fromkeys(("zN", "nZ", "zZ", "nN", "L0C"), True) if x.ndim > 1 else {}
+        fractal = ("zN", "nZ", "zZ", "nN", "L0C")
+        return plain | {layout: True for layout in fractal if _is_affordable(layout, x)}
     blocked = {"image": ("NC1HWC0", "NDC1HWC0"), "filter": ("FRACTAL_Z", "FRACTAL_Z_3D")}[kind]
-    return {"NDHWC": False, blocked[1]: True} if x.ndim == 5 else {"NHWC": False, blocked[0]: True}
+    plain_layout, layout = ("NDHWC", blocked[1]) if x.ndim == 5 else ("NHWC", blocked[0])
+    return {plain_layout: False} | ({layout: True} if _is_affordable(layout, x) else {})
+
+
+def _is_affordable(layout: str, x: np.ndarray) -> bool:
+    """Fractals pad an axis of one element to 16."""
+    return math.prod(layout_shape(layout, _with_axes(x, layout).shape, x.dtype)) <= max(2 * x.size, _SMALL)
 
 
 def _stored_as(layout: str, x: np.ndarray, c0: int | None = None) -> np.ndarray:

@@ -46,6 +46,7 @@ _OF_PLACES: tuple[Guesses, ...] = (
     operand_values.exchanges,
     addressing.ignored_strides,
     addressing.strides,
+    addressing.broadcast_strides,
     addressing.offsets,
 )
 _OF_STEPS: tuple[Guesses, ...] = (

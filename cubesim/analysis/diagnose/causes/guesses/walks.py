@@ -1,6 +1,7 @@
 """The wrong ways in which a kernel's loops step through a buffer."""
 
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +22,7 @@ class Walk(NamedTuple):
     shift: int = 0
     start: int = 0
     stop: int = sys.maxsize
-    stored: bool = (
-        False  # the reverse: the lines do lie `step` apart, with other data between, and were read as one run
-    )
+    stored: bool = False  # the reverse: the lines lie `step` apart, with other data between, and were read as one run
 
     def addresses(self, own: np.ndarray) -> np.ndarray:
         if self.stored:
@@ -32,6 +31,19 @@ class Walk(NamedTuple):
         index = own // self.unit % self.extent
         moves = (index - self.start) // self.tile * (self.step - self.tile * self.unit) + self.shift
         return own + moves * ((self.start <= index) & (index < self.stop))
+
+    def pitches(self, unit: str) -> str:
+        lay, read = (self.step, self.unit) if self.stored else (self.unit, self.step)
+        return f"lay {lay} {unit} apart, but were read {read} apart"
+
+
+def other_pitches(length: int, pitch: int) -> tuple[Walk, Walk]:
+    """Lines of `length` were padded to `pitch` by only their writer, or only their reader."""
+    return Walk(length, step=pitch, stored=True), Walk(length, sys.maxsize, pitch)
+
+
+def broadcasts(own: Sequence[int], shape: Sequence[int]) -> bool:
+    return len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
 
 
 def memory_order(x: np.ndarray) -> np.ndarray:

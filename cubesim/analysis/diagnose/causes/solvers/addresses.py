@@ -204,7 +204,7 @@ def _described(patch: Patch, buffers: tuple[Buffer, ...], walk: Walk) -> tuple[C
     lines = {len(shape) - 1: "columns", len(shape) - 2: "rows"}.get(axis, f"indices along axis {axis}")
     mismatch, own = patch.mismatch, walk.tile * walk.unit
     if walk.stored:
-        return Cause.WRONG_STRIDE, f"The {lines} of {name} lay {walk.step} elements apart, but were read {own} apart"
+        return Cause.WRONG_STRIDE, f"The {lines} of {name} {walk.pitches('elements')}"
     if walk.shift:
         distance = f"{counted(abs(walk.shift), 'element')} {'further on' if walk.shift > 0 else 'back'}"
         if walk.extent > 1:

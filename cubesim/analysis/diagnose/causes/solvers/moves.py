@@ -33,6 +33,8 @@ def moved_blocks(patch: Patch) -> Iterator[Hypothesis]:
     if offset := _offset(mismatch.expected, points, device, 3 * slack + np.median(patch.noise)):
         yield from _moved(patch, int(points[0]), offset)
         return
+    if not patch.unrounded[patch.wrong].any():
+        return  # nothing shows that any result was added to the old data
     # What the accumulator held: another tile's result, which may itself have been added to.
     precision = 0 if mismatch.format.is_integer else 2.0**-mismatch.format.fraction_bits
     reach = 2 * slack + abs(error) * precision + np.median(patch.noise)

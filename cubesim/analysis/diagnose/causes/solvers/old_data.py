@@ -94,6 +94,8 @@ def added_data(patch: Patch) -> Iterator[Hypothesis]:
     added = "The right values are there, with"
     if patch.product and (found := _padded(patch, error)):
         yield Hypothesis(Cause.K_PADDING, f"{added} {found[0]} with old data", support=found[1])
+    elif _may_be_noise(patch):
+        return
     elif any(foreign_operand(patch)) or (
         size < 0.5 and _through_factor(patch, error) and terms_behind(error)[1] > _SOME * patch.matrix.k
     ):
@@ -102,6 +104,11 @@ def added_data(patch: Patch) -> Iterator[Hypothesis]:
         explanation = f"{added} values of about {number(float(rms(patch.error)))} added"
         explanation += " that were not found among the inputs or the results"
         yield Hypothesis(Cause.UNCLEARED_ACCUMULATOR, explanation, support="A regression shows none of them missing.")
+
+
+def _may_be_noise(patch: Patch) -> bool:
+    """Where the right values are all of one size, errors of a few percent of each look like small added values."""
+    return bool(rms(patch.error) < abs(finite(patch.unrounded).mean()) / 16)
 
 
 def _padded(patch: Patch, error: np.ndarray) -> tuple[str, str] | None:
@@ -119,7 +126,7 @@ def _padded(patch: Patch, error: np.ndarray) -> tuple[str, str] | None:
     if padding and most < 2 * k and not _through_factor(patch, patch.error):
         words = f"about {padding} more products that no input gives, as when K = {k} is padded by {padding}"
         return words, "The correlations between the sampled errors' lines show their number."
-    if patch.product and patch.product.k_axes:
+    if (patch.product and patch.product.k_axes) or _may_be_noise(patch):
         return None
     # With too few lines to show that, the errors' size says how many products they are worth.
     worth = np.square(rms(error) / rms(patch.factors[0]) / rms(patch.factors[1]))

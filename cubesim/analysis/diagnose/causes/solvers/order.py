@@ -21,6 +21,7 @@ from cubesim.analysis.diagnose.causes.solvers import (
     residual,
     scalings,
     sparse,
+    tail_tiles,
     values,
 )
 
@@ -51,6 +52,7 @@ CHEAP: tuple[Solver, ...] = (
 DEAR: tuple[Solver, ...] = (
     operand_blocks.block_pairs,
     foreign_blocks.foreign_blocks,
+    tail_tiles.tail_pitches,
     key_addresses.other_addresses,
     key_weights.scaled_channels,
     scalings.line_gains,

@@ -9,7 +9,7 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, buffers_of, product_at
-from cubesim.analysis.diagnose.causes.guesses.walks import from_memory, in_memory, memory_order
+from cubesim.analysis.diagnose.causes.guesses.walks import broadcasts, from_memory, in_memory, memory_order
 from cubesim.analysis.diagnose.causes.mismatch import Patch, finite, rms
 from cubesim.errors import CubeSimError
 from cubesim.formats.arrays import bits_of
@@ -36,12 +36,11 @@ def readings(patch: Patch) -> Iterator[Reading]:
     factors, (*outer, width) = invocation.call.roles.factors, patch.mismatch.expected.shape
     for buffer in (each for each in buffers_of(invocation) if each.array.size > 1):
         *own, own_width = buffer.array.shape
-        broadcasts = len(own) <= len(outer) and all(a in (1, b) for a, b in zip(own[::-1], outer[::-1], strict=False))
         with suppress(CubeSimError):  # the probe is no legal operand
             if buffer.name in factors:
                 if patch.product:
                     yield _of_factor(patch, buffer, factors.index(buffer.name))
-            elif buffer.is_float and broadcasts and own_width in (1, width, 2 * width):
+            elif buffer.is_float and broadcasts(own, outer) and own_width in (1, width, 2 * width):
                 for half in blocks(own_width, width):  # of a gated operator's operand
                     yield _of_elements(patch, buffer, half)
 

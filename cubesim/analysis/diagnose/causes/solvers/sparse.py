@@ -9,6 +9,7 @@ from cubesim.analysis.diagnose.causes.guesses.sparse import sparse_weights
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
 from cubesim.analysis.diagnose.causes.mismatch import Patch
 from cubesim.analysis.diagnose.causes.solvers.correlations import SIGMAS, centred, slope
+from cubesim.analysis.diagnose.causes.solvers.residual import FEWEST_VALUES
 from cubesim.formats.blocks import in_blocks
 from cubesim.hardware.sparsity import GROUP, unpack_index
 from cubesim.ops.products import dots
@@ -50,7 +51,7 @@ def unknown_indices(patch: Patch) -> Iterator[Hypothesis]:
     left, right = patch.factors
     strays = in_blocks(right, GROUP).sum(2).repeat(GROUP, 1)[:, : right.shape[1]] - right
     found, doubt = slope(centred(patch.error), centred(dots(left, strays * (right == 0))))
-    if found > SIGMAS * doubt:
+    if found > SIGMAS * doubt > 0 and patch.points.size >= FEWEST_VALUES:
         support = f"A regression on those products shows them, by {found / doubt:.0f} standard errors."
         explanation = "The weights met other elements of their groups of 4 than their indices say"
         yield Hypothesis(Cause.WRONG_SPARSE_INDICES, explanation, support=support)

@@ -93,7 +93,9 @@ class Closeness:
             np.maximum(self._largest[chunk], size_bits(drop_infinite(found[chunk])), out=self._largest[chunk])
         self._erring = max(self._erring, count_errors(found))
         relative, weights = self._weighted(found, errors)
-        chance = _SIGMAS * np.linalg.norm(relative * weights) + _GROUP_MARGIN * math.sqrt(relative**2 @ weights)
+        chance = _SIGMAS * math.sqrt(np.square(relative * weights).sum()) + _GROUP_MARGIN * math.sqrt(
+            np.sum(relative**2 * weights)
+        )
         self._legal_gain = max(self._legal_gain, float(chance))
         samples.sizes = np.append(samples.sizes, abs(values_at(found, self._points)))
         samples.units = np.append(samples.units, np.nan_to_num(errors.units_at(self._points), nan=1, posinf=1))
@@ -188,9 +190,11 @@ class Closeness:
     def _gain_ratio(self) -> float:
         """A common factor, over its limit. Where values are heavy-tailed, only the large ones show it."""
         relative, weights = self._weighted(self.device_errors, self.errors)
-        if self._format.is_integer or not 0 < weights @ weights < 1 / _FEWEST_FOR_GAIN:
+        if self._format.is_integer or not 0 < np.square(weights).sum() < 1 / _FEWEST_FOR_GAIN:
             return 0
-        return abs(relative @ weights) / (self._margin * self._legal_gain + 2.0 ** -(self._format.fraction_bits + 2))
+        return abs(np.sum(relative * weights)) / (
+            self._margin * self._legal_gain + 2.0 ** -(self._format.fraction_bits + 2)
+        )
 
     def _weighted(self, found: np.ndarray, errors: Errors) -> tuple[np.ndarray, np.ndarray]:
         """At the sampled points: the errors relative to the reference, and its squares as weights that sum to 1."""

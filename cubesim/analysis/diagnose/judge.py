@@ -7,9 +7,10 @@ what another order of summation costs. Any other float result must be as close t
 import numpy as np
 
 from cubesim.analysis.diagnose import orders
+from cubesim.analysis.diagnose.cutting import Subcall
 from cubesim.analysis.diagnose.judge_closeness import judge_closeness
 from cubesim.analysis.diagnose.judge_order import judge_order
-from cubesim.analysis.diagnose.subcalls import Room, Subcall, Subcalls
+from cubesim.analysis.diagnose.subcalls import Room, Subcalls
 from cubesim.analysis.diagnose.subject import (
     SEVERITY,
     Judgement,
@@ -54,16 +55,20 @@ def judge(subcalls: Subcalls, device: np.ndarray, simulation: Simulation) -> Jud
         del outcome, judgement
     if len(subcalls.all) == 1:
         return _judge_floats(invocation, device, simulated)
-    changed = (each for each in subcalls if not same_bits(device[each.chunk], simulated[each.chunk]))
-    return _joined(
-        [(each, _judge_floats(each.invocation, each.of(device), each.of(simulated))) for each in changed], device.shape
-    )
+    judged: list[tuple[Subcall, Judgement]] = []
+    for each in (each for each in subcalls if not same_bits(device[each.chunk], simulated[each.chunk])):
+        # In a run of bugs, only the wrong elements are still in question.
+        is_settled = [judgement.verdict for _, judgement in judged[-2:]] == ["bug", "bug"]
+        judged.append((each, _judge_floats(each.invocation, each.of(device), each.of(simulated), is_settled)))
+    return _joined(judged, device.shape)
 
 
-def _judge_floats(invocation: Invocation, device: np.ndarray, simulated: np.ndarray) -> Judgement:
+def _judge_floats(
+    invocation: Invocation, device: np.ndarray, simulated: np.ndarray, is_settled: bool = False
+) -> Judgement:
     if is_float_product(invocation.call):
         return judge_order(invocation, device, Outcome.beside(invocation.call, simulated))
-    return judge_closeness(invocation, device, simulated)
+    return judge_closeness(invocation, device, simulated, by_samples=not is_settled)
 
 
 def _joined(judged: list[tuple[Subcall, Judgement]], shape: tuple[int, ...]) -> Judgement:

@@ -43,7 +43,10 @@ _CLEARLY_BEYOND = 1.4
 AS_CLOSE = "is as close to float64 as {}, in size and in bias, in every element, row, column and tile."
 
 
-def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.ndarray) -> Judgement:
+def judge_closeness(
+    invocation: Invocation, device: np.ndarray, simulated: np.ndarray, by_samples: bool = True
+) -> Judgement:
+    """`by_samples`, an output that narrowly fails is measured against many runs of the simulation."""
     plan, roles = invocation.plan, invocation.call.roles
     reference, notes, free = np.atleast_1d(invocation.reference()), [], None
     if (route := next(iter(invocation.routes()), None)) and route.convention:
@@ -94,7 +97,7 @@ def judge_closeness(invocation: Invocation, device: np.ndarray, simulated: np.nd
     followed = map(lambda choice: choice._replace(output=_patched(choice.output, free, simulated)), choices)  # noqa: C417
     if found := by_choices(closeness, failure, followed):
         return found._replace(reason=" ".join([found.reason, *notes]), doubt=None if found.cause else doubt)
-    if not (failure := _after_more_samples(invocation, closeness)):
+    if not (failure := _after_more_samples(invocation, closeness) if by_samples else closeness.failure()):
         return as_close("the simulation is on such data")._replace(doubt=doubt)
     return _bug(closeness, failure, notes, device.shape)
 

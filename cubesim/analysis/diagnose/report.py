@@ -92,7 +92,7 @@ class Diagnosis(Printable):
     @cached_property
     def errors(self) -> Errors | None:
         """The device's and the simulation's error against float64. None if the operands have changed since."""
-        if self.subcalls is None or not same_bits(np.asarray(self.subcalls.invocation.run()), self.expected):
+        if self.subcalls is None or not self.subcalls.are_current():
             return None
         device, simulation = Measurement(), Measurement()
         for subcall in self.subcalls:

@@ -1,51 +1,33 @@
-"""A large call as several smaller ones, since float64 and its errors take many times the memory of an output.
-
-No operator says how it may be cut, and a user's function could not. So its arguments are cut in each likely way, until
-the smaller calls do give the simulated output.
-"""
+"""A large call as several smaller ones, since float64 and its errors take many times the memory of an output."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from cubesim.analysis.diagnose.cutting import Subcall, cut, gives, shape_of
 from cubesim.analysis.diagnose.subject import same_bits
 from cubesim.errors import CubeSimError
-from cubesim.formats.arrays import format_of
-from cubesim.formats.blocks import ALL, Chunk, blocks, ceil_div
+from cubesim.formats.blocks import ceil_div
 from cubesim.formats.mx import MXArray
+from cubesim.hardware.chip import Chip
 from cubesim.hardware.sparsity import SparseWeights
 from cubesim.ops.compose import Composition
 from cubesim.ops.compose.tape import leaves
 from cubesim.ops.invocation import Invocation
-from cubesim.ops.traits import Route
-from cubesim.report.metrics import measure
+from cubesim.ops.traits import Arguments, Route
 
 _TIMES_THE_CALL, _SMALL_CALL_BYTES = 4, 8 << 20
 # For each element of the results: what judging takes, and what the several subcalls take that a search keeps at hand.
 _WHOLE_BYTES, _SUBCALL_BYTES = 32, 64
-_ALIGNMENTS = (64, 16)  # which keep tiles and blocks whole
-_MOST_WAYS, _KEPT = 64, 4
-_FLOAT32_NOISE = 2.0**-17
+_KEPT = 4
 
 T = TypeVar("T")
-# The axis to cut, by argument.
-Way = dict[str, int]
-
-
-class Subcall(NamedTuple):
-    """`invocation` gives `output[chunk]`."""
-
-    chunk: Chunk
-    invocation: Invocation
-
-    def of(self, output: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(np.atleast_1d(output)[self.chunk])
 
 
 class Room(NamedTuple):
@@ -53,14 +35,16 @@ class Room(NamedTuple):
 
     operand_bytes: int
     result_bytes: int
-    elements: int  # of all its results
+    elements: int  # of all its results, or of a composition's largest step
 
     @classmethod
     def of(cls, invocation: Invocation, results: list[Any]) -> "Room":
         """`results` have a shape and a format."""
         sizes = [math.prod(each.shape) for each in results]
         result_bytes = sum(size * each.format.dtype.itemsize for size, each in zip(sizes, results, strict=True))
-        return cls(sum(map(_bytes_of, invocation.arguments.values())), result_bytes, sum(sizes))
+        tape = invocation.call.tape
+        steps = [math.prod(entry.plan.shape) for entry in tape.entries if entry.plan] if tape else []
+        return cls(sum(map(_bytes_of, invocation.arguments.values())), result_bytes, max([sum(sizes), *steps]))
 
     def holds(self, bytes_per_element: int) -> bool:
         return bytes_per_element * self.elements <= self._beside_simulation
@@ -96,14 +80,28 @@ class Subcalls:
     def all(self) -> list[Subcall]:
         # A compiled kernel may not check its bounds.
         is_opaque = isinstance(self.invocation.operator, Composition) and self.invocation.call.tape is None
-        return (
-            [self._whole] if is_opaque else list(_cut(self._whole, np.atleast_1d(self.simulated), self.room.subcalls))
-        )
+        return [self._whole] if is_opaque else list(cut(self._whole, np.atleast_1d(self.simulated), self.room.subcalls))
+
+    def are_current(self) -> bool:
+        """Whether they still give the simulated output, which they do not if an operand has been written to."""
+        if len(self.all) == 1:
+            return same_bits(np.asarray(self.invocation.run()), self.simulated)
+        return all(gives(each.invocation, self.simulated[each.chunk]) for each in self.all)
+
+    def can_take(self, changes: Arguments) -> bool:
+        """Whether these changes leave the cut as it is. An axis, a mode or a length may not."""
+
+        def can_take(name: str, x: Any) -> bool:
+            given = self.invocation.with_defaults.get(name)
+            is_value = bool(shape_of(x)) or isinstance(x, float | Chip) or isinstance(given, float)
+            return is_value and shape_of(x) == shape_of(given)
+
+        return len(self.all) > 1 and all(can_take(*each) for each in changes.items())
 
     def route_to(self, output: np.ndarray) -> Route | None:
         """The first legal route that gives these bits. One that computes in its own way does so by subcalls."""
 
-        def gives(subcall: Subcall, route: Route) -> bool:
+        def matches(subcall: Subcall, route: Route) -> bool:
             own = subcall.invocation
             routes = [route] if own is self.invocation else (each for each in own.routes() if each.name == route.name)
             results = (np.atleast_1d(own.result_of(each)) for each in routes)
@@ -112,7 +110,7 @@ class Subcalls:
         for route in self.invocation.routes():
             with suppress(CubeSimError):  # the operator has no such variant for these operands
                 subcalls = self.all if route.run else [self._whole]
-                if not route.convention and all(gives(each, route) for each in subcalls):
+                if not route.convention and all(matches(each, route) for each in subcalls):
                     return route
         return None
 
@@ -142,97 +140,6 @@ class Subcalls:
     def _corners(self) -> np.ndarray:
         """[(start, stop), subcalls, axes]."""
         return np.array([[(span.start, span.stop) for span in each.chunk] for each in self.all]).transpose(2, 0, 1)
-
-
-def _cut(subcall: Subcall, simulated: np.ndarray, count: int) -> Iterator[Subcall]:
-    """Into `count` or more, along batch axes first and then along the longest."""
-    shape = simulated[subcall.chunk].shape
-    axes = sorted(range(len(shape)), key=lambda axis: 0 if axis < len(shape) - 2 else 1 + 1 / max(shape[axis], 1))
-    for axis in (axis for axis in axes if min(count, shape[axis]) > 1):
-        for way in itertools.islice(_ways(subcall.invocation, shape, axis), _MOST_WAYS):
-            if found := _cut_this_way(subcall, simulated, axis, way, count):
-                for each in found:
-                    yield from _cut(each, simulated, ceil_div(count, len(found)))
-                return
-    yield subcall
-
-
-def _ways(invocation: Invocation, shape: tuple[int, ...], axis: int) -> Iterator[Way]:
-    """Each argument is left whole, or cut along an axis that may stand for this one. The likeliest come first."""
-
-    def likely_axes(x: Any) -> Iterator[int | None]:
-        own = _shape_of(x)
-        aligned = [each for each in (axis - len(shape) + len(own), axis) if 0 <= each < len(own)]
-        # Several heads or channels may share one key head or scale.
-        yield from dict.fromkeys(each for each in aligned if own[each] > 1 and not shape[axis] % own[each])
-        yield None
-        yield from (each for each, extent in enumerate(own) if extent == shape[axis] and each not in aligned)
-
-    choices = {name: list(enumerate(likely_axes(x))) for name, x in invocation.arguments.items()}
-    for mix in sorted(itertools.islice(itertools.product(*choices.values()), _MOST_WAYS**2), key=_unlikeliness):
-        if way := {name: own for name, (_, own) in zip(choices, mix, strict=True) if own is not None}:
-            yield way
-
-
-def _unlikeliness(mix: tuple[tuple[int, int | None], ...]) -> int:
-    return sum(rank for rank, _ in mix)
-
-
-def _cut_this_way(subcall: Subcall, simulated: np.ndarray, axis: int, way: Way, count: int) -> list[Subcall]:
-    """Nothing, unless every one of them gives its chunk of the simulated output."""
-    whole, span = subcall.invocation, subcall.chunk[axis]
-    extent = span.stop - span.start
-    extents = {name: _shape_of(whole.arguments[name])[own] for name, own in way.items()}
-    shared, length = math.lcm(*(extent // own for own in extents.values())), max(extent // count, 1)
-    step = math.lcm(shared, next((each for each in _ALIGNMENTS if each <= length), 1))
-    found = []
-    for piece in blocks(extent, max(length // step, 1) * step) if step < extent else ():
-        chunk = _along(subcall.chunk, axis, slice(span.start + piece.start, span.start + piece.stop))
-        expected = simulated[chunk]
-        try:
-            arguments = {
-                name: _piece_of(
-                    whole.arguments[name], way[name], *(end * own // extent for end in (piece.start, piece.stop))
-                )
-                for name, own in extents.items()
-            }
-            invocation = replace(
-                whole.changed(**arguments), part=whole.part and whole.part._replace(shape=expected.shape)
-            )
-            if invocation.plan.shape != expected.shape or not _gives(invocation, expected):
-                return []
-        except Exception:  # a user's function may refuse other shapes in any way
-            return []
-        found.append(Subcall(chunk, invocation))
-    return found
-
-
-def _gives(invocation: Invocation, expected: np.ndarray) -> bool:
-    """Bit for bit, or for a sum of float products, in the order that its own shape leads to."""
-    output, format = invocation.run(), format_of(expected, "the output")
-    if same_bits(output, expected):
-        return True
-    if not invocation.call.roles.factors or invocation.call.tape is not None or format.is_integer:
-        return False
-    return measure(output, expected).relative_l2 < max(2.0 ** -(format.fraction_bits + 2), _FLOAT32_NOISE)
-
-
-def _along(chunk: Chunk, axis: int, span: slice) -> Chunk:
-    return *chunk[:axis], span, *chunk[axis + 1 :]
-
-
-def _piece_of(x: Any, axis: int, start: int, stop: int) -> Any:
-    if isinstance(x, tuple | list):
-        return type(x)(_piece_of(each, axis, start, stop) for each in x)
-    return x[(*[ALL] * axis, slice(start, stop))]
-
-
-def _shape_of(x: Any) -> tuple[int, ...]:
-    """Of an array or of all in a list, such as experts' weights. It is empty for what cannot be cut."""
-    if isinstance(x, tuple | list):
-        shapes = set(map(_shape_of, x))
-        return shapes.pop() if len(shapes) == 1 else ()
-    return x.shape if isinstance(x, np.ndarray | MXArray) else ()
 
 
 def _bytes_of(argument: Any) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
-from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch
-from cubesim.analysis.diagnose.subcalls import Subcall
+from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, Predict
+from cubesim.analysis.diagnose.cutting import Subcall
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.arrays import format_of
 from cubesim.formats.convert import cast, widen
@@ -56,10 +56,8 @@ class Guess:
         return cast(widen(right) + self.weight * (widen(changed) - widen(baseline)), right.dtype)
 
     def hypothesis(self, mismatch: Mismatch, family: "Guesses | None" = None) -> Hypothesis:
-        """Nothing is computed until it is tried. With its `family`, a `run` is that of its like in each subcall."""
-        changed = _Variant(
-            mismatch, self, self.changes, family if self.run and len(mismatch.subcalls.all) > 1 else None
-        )
+        """Nothing is computed until it is tried. With a `family`, each subcall has its own guess of these words."""
+        changed = _Variant(mismatch, self, self.changes, family)
         baseline = self.baseline and _Variant(mismatch, self, self.baseline)
 
         def predict(patch: Patch) -> np.ndarray | None:
@@ -93,9 +91,11 @@ Guesses: TypeAlias = Callable[[Invocation], Iterator[Guess]]
 
 
 def hypotheses_of(mismatch: Mismatch, family: Guesses) -> Iterator[Hypothesis]:
-    """A composition's guesses come from running its steps, so they are made on one subcall."""
-    whole, first = mismatch.subcalls.invocation, mismatch.subcalls.all[0].invocation
-    return (each.hypothesis(mismatch, family) for each in family(whole if whole.call.tape is None else first))
+    """A guess's own `run` is for the call that it was made on. A composition's guesses are too dear to make whole."""
+    subcalls = mismatch.subcalls
+    is_cut, is_composed = len(subcalls.all) > 1, subcalls.invocation.call.tape is not None
+    for guess in family(subcalls.all[0].invocation if is_composed else subcalls.invocation):
+        yield guess.hypothesis(mismatch, family if is_cut and (is_composed or guess.run) else None)
 
 
 class _Variant:
@@ -105,46 +105,55 @@ class _Variant:
         self, mismatch: Mismatch, guess: Guess, changes: Callable[[], Arguments], family: Guesses | None = None
     ) -> None:
         self.mismatch, self.guess, self.changes, self.family = mismatch, guess, changes, family
-        self.by_products = self.unrounded = False
-        if guess.keeps_form and not guess.run and (invocation := mismatch.invocation):
-            size = mismatch.expected.size
-            self.unrounded = size <= _SMALL_OUTPUT and size * invocation.plan.depth <= _SMALL_WORK
-            self.by_products = not self.unrounded and bool(mismatch.products) and invocation.call.tape is None
 
     def at(self, patch: Patch) -> np.ndarray | None:
         held = self.mismatch.held
         if self not in held:
             if any(each.guess is not self.guess for each in held):
                 held.clear()
-            by_subcalls = self.family and self.mismatch.subcalls.on_demand(self._of_subcall)
-            held[self] = by_subcalls or (self._call() if self.by_products else self._whole())
+            held[self] = self._predictor()
+        return held[self](patch)
+
+    def _predictor(self) -> Predict:
+        subcalls, whole = self.mismatch.subcalls, self.mismatch.subcalls.invocation
         if self.family:
-            return self.mismatch.subcalls.gather(lambda number, own: values_at(held[self](number), own), patch.points)
-        if not self.by_products:
-            return None if held[self] is None else values_at(held[self], patch.points)
-        if patch.matrix.form is None or not (form := product_at(held[self], patch.matrix.number)):
-            return None
-        return patch.unrounded + replace(patch, matrix=replace(patch.matrix, form=form)).total - patch.total
-
-    def _of_subcall(self, subcall: Subcall) -> np.ndarray:
-        """The simulated output, where there is no such guess."""
-        assert self.family
-        simulated = subcall.of(self.mismatch.expected)
-        same = (each for each in self.family(subcall.invocation) if each.explanation == self.guess.explanation)
-        result = next((each.result(subcall.invocation) for each in same), simulated)
-        return np.atleast_1d(result) if np.size(result) == simulated.size else simulated
-
-    def _call(self) -> Call:
-        assert self.mismatch.invocation
-        return self.mismatch.invocation.changed(**self.changes()).call
-
-    def _whole(self) -> np.ndarray | None:
+            return self._by_subcalls(self._own_guess)
         if self.guess.run:
-            result = self.guess.run()
-        else:
-            call = self._call()
-            result = call.accumulators() if self.unrounded and call.accumulators else call.run()
-        return np.atleast_1d(result) if np.size(result) == self.mismatch.expected.size else None
+            return self._from_whole(self.guess.run())
+        changes, size = self.changes(), subcalls.simulated.size
+        is_small = size <= _SMALL_OUTPUT and size * whole.plan.depth <= _SMALL_WORK
+        if self.guess.keeps_form and not is_small and self.mismatch.products and whole.call.tape is None:
+            return partial(_by_products, whole.changed(**changes).call)
+        if subcalls.can_take(changes):
+            return self._by_subcalls(lambda subcall: subcall.changed(changes).run())
+        call = whole.changed(**changes).call
+        return self._from_whole((call.accumulators or call.run)() if self.guess.keeps_form and is_small else call.run())
+
+    def _from_whole(self, result: Any) -> Predict:
+        if np.size(result) != self.mismatch.expected.size:
+            return lambda _: None
+        return lambda patch: values_at(np.atleast_1d(result), patch.points)
+
+    def _by_subcalls(self, run: Callable[[Subcall], Any]) -> Predict:
+        """A subcall for which there is no such result has the simulated one."""
+
+        def result_of(subcall: Subcall) -> np.ndarray:
+            result, simulated = run(subcall), subcall.of(self.mismatch.expected)
+            return np.atleast_1d(result) if result is not None and np.size(result) == simulated.size else simulated
+
+        subcalls, results = self.mismatch.subcalls, self.mismatch.subcalls.on_demand(result_of)
+        return lambda patch: subcalls.gather(lambda number, points: values_at(results(number), points), patch.points)
+
+    def _own_guess(self, subcall: Subcall) -> Any:
+        assert self.family
+        same = (each for each in self.family(subcall.invocation) if each.explanation == self.guess.explanation)
+        return next((each.result(subcall.invocation) for each in same), None)
+
+
+def _by_products(call: Call, patch: Patch) -> np.ndarray | None:
+    if patch.matrix.form is None or not (form := product_at(call, patch.matrix.number)):
+        return None
+    return patch.unrounded + replace(patch, matrix=replace(patch.matrix, form=form)).total - patch.total
 
 
 def product_at(call: Call, number: int) -> Product | Head | None:

@@ -30,12 +30,16 @@ def traced(run):
         gc.enable()
 
 
-def test_judging_a_matmul():
-    a, b = normal(2048, 256), normal(256, 2048)
-    device = cubesim.matmul(a[:, ::-1], b[::-1])
-    diagnosis, _, peak = traced(lambda: cubesim.diagnose(device, cubesim.matmul, a, b))
-    assert diagnosis.verdict == "rounding"
-    assert peak < 4 * (a.nbytes + b.nbytes + device.nbytes)
+@pytest.mark.parametrize(("rounding", "cause"), [("even", None), ("truncate", "truncated_output")])
+@pytest.mark.parametrize(
+    ("op", "shapes"), [(cubesim.matmul, [(2048, 64), (64, 2048)]), (cubesim.vector.rms_norm, [(1024, 2048), (2048,)])]
+)
+def test_a_diagnosis_and_its_report(op, shapes, rounding, cause):
+    operands = [normal(*shape) for shape in shapes]
+    device = cubesim.cast(op.reference(*operands), "fp16", rounding=rounding)
+    report, _, peak = traced(lambda: str(cubesim.diagnose(device, op, *operands)))
+    assert report.startswith(f"bug: {cause}" if cause else "rounding")
+    assert peak < 4 * sum(x.nbytes for x in (*operands, device))
 
 
 def test_a_bug_keeps_only_the_simulated_output_and_a_mask():

@@ -21,7 +21,7 @@ from cubesim.ops.traits import Arguments
 from cubesim.report.metrics import measure
 
 _ALIGNMENTS = (64, 16)  # which keep tiles and blocks whole
-_MOST_WAYS = 64
+_MOST_WAYS, _MOST_MIXES = 24, 4096
 _FLOAT32_NOISE = 2.0**-17
 
 # The axis to cut, by argument.
@@ -72,7 +72,7 @@ def _ways(invocation: Invocation, shape: tuple[int, ...], axis: int) -> Iterator
         yield from (each for each, extent in enumerate(own) if extent == shape[axis] and each not in aligned)
 
     choices = {name: list(enumerate(likely_axes(x))) for name, x in invocation.arguments.items()}
-    for mix in sorted(itertools.islice(itertools.product(*choices.values()), _MOST_WAYS**2), key=_unlikeliness):
+    for mix in sorted(itertools.islice(itertools.product(*choices.values()), _MOST_MIXES), key=_unlikeliness):
         if way := {name: own for name, (_, own) in zip(choices, mix, strict=True) if own is not None}:
             yield way
 
@@ -131,6 +131,6 @@ def _piece_of(x: Any, index: Chunk) -> Any:
 def shape_of(x: Any) -> tuple[int, ...]:
     """Of an array or of all in a list, such as experts' weights. It is empty for what cannot be cut."""
     if isinstance(x, tuple | list):
-        shapes = set(map(_shape_of, x))
+        shapes = set(map(shape_of, x))
         return shapes.pop() if len(shapes) == 1 else ()
     return x.shape if isinstance(x, np.ndarray | MXArray) else ()

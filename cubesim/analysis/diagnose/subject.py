@@ -132,7 +132,8 @@ def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
 
 def elements_at(x: np.ndarray, points: np.ndarray) -> np.ndarray:
     """By flat indices."""
-    return bits_of(x)[np.unravel_index(points, x.shape)].view(x.dtype)
+    bits = bits_of(x)
+    return (bits.reshape(-1)[points] if x.flags.c_contiguous else bits[np.unravel_index(points, x.shape)]).view(x.dtype)
 
 
 def values_at(x: np.ndarray, points: np.ndarray) -> np.ndarray:

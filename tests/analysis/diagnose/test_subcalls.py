@@ -86,3 +86,28 @@ def test_one_wrong_subcall_condemns_the_output():
     device[127] = cast(1.01 * widen(device[127]), "fp16")
     diagnosis = diagnose(device, vector.rms_norm, x, gamma)
     assert (diagnosis.verdict, diagnosis.region[0]) == ("bug", slice(127, 128))
+
+
+def test_lists_of_weights_and_mx_arrays_are_cut():
+    a, *experts = arrays((32, 64), (64, 256), (64, 256))
+    quantised = cubesim.mx_quantize(a, "mxfp8"), cubesim.mx_quantize(experts[0], "mxfp8", axis=0)
+    for op, args in ((cubesim.grouped_matmul, (a, experts, [10, 32])), (cubesim.mx_matmul, quantised)):
+        assert len(diagnose(op(*args), op, *args).subcalls.all) > 1
+
+
+def test_a_changed_argument_is_cut_as_the_given_one():
+    q, k, v = arrays((1, 4, 64, 32), (1, 2, 64, 32), (1, 2, 64, 32))
+    device = cubesim.attention(q, k, v[:, ::-1])
+    calls = diagnose(cubesim.attention(q, k, v), cubesim.attention, q, k, v).subcalls
+    assert calls.can_take({"v": v[:, ::-1]})
+    assert not calls.can_take({"causal": True})
+    for each in calls:
+        np.testing.assert_array_equal(each.changed({"v": v[:, ::-1]}).run(), device[each.chunk])
+
+
+def test_no_errors_are_shown_after_an_operand_has_changed():
+    a, b = arrays((128, 32), (32, 128))
+    diagnosis = diagnose(cubesim.matmul(a, b), cubesim.matmul, a, b)
+    assert len(diagnosis.subcalls.all) > 1
+    a[100, 3] += 1
+    assert diagnosis.errors is None

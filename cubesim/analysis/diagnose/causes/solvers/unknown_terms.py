@@ -12,6 +12,7 @@ from cubesim.ops.vector.expressions import Term
 from cubesim.report.display import percent
 
 _FEWEST_ROWS = 6
+_FEW_TERMS = 8  # what the padding's sum is worth at most, if its signs vary
 _ALIGNMENT = 64  # a row of any other length may have been padded
 
 
@@ -64,7 +65,10 @@ def _of_sum(used: Used, own: np.ndarray, gaps: np.ndarray, terms: np.ndarray) ->
         on_grid = format != BFLOAT16 and np.allclose(rounded_to(BFLOAT16, totals), totals, 2**-16, 0)
         if on_grid or size < 2.0 ** (1 - min(format.fraction_bits, 10)):
             return Cause.NARROW_ACCUMULATOR, faint
-        more |= not signed and abs(lean) < doubt  # old data may have either sign
+        if np.corrcoef(own, totals)[0, 1] < 0.3 and (signed or size > 0.9):
+            return None  # it may be any old data
+        # A few terms of old data may have either sign.
+        more |= not signed and abs(lean) < doubt and rms(gaps) * used.term.statistic.divisor < _FEW_TERMS * rms(terms)
     elif not (more and used.sample.is_attention) and size < (2**-8 if (more and not signed) or fewer else 2**-6):
         return Cause.NARROW_ACCUMULATOR, faint
     if fewer:

@@ -12,6 +12,7 @@ from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, Predict, 
 FITTED = 16  # bits of freedom in one number that is read off the data
 _GROSS = 8  # an error of this many units says nothing about the right elements beside it
 _CAP = 2  # units that one misfit counts for
+_VANISHED = 2.0**-40  # of the right value: less than any sum leaves that cancels
 _RACE = 0.3  # of the output, at most
 _LEAST_SHARE, _NEARLY_ALL = 0.9, 0.95
 _NOISE_SHARE = 0.6  # of three standard deviations: the mean distance between two correct results, and a margin
@@ -157,7 +158,12 @@ def _noise(hypothesis: Hypothesis, patch: Patch, values: np.ndarray) -> np.ndarr
         rms(change, 1), 8 * np.median(change[:, few[1]], 1, keepdims=True)
     )  # an outlier excuses no other
     noise = (patch.noise + relative * (change + nearby)) * shrinkage
-    return noise if hypothesis.final else noise + abs(right) * 2.0**-23 * (patch.noise > 0)
+    if not hypothesis.final:
+        noise += abs(right) * 2.0**-23 * (patch.noise > 0)
+    if hypothesis.freedom >= FITTED:  # half of all random bit patterns are within noise of zero, or of any tiny number
+        sizes = abs(patch.device)
+        noise = np.where((sizes > 0) & (sizes < _VANISHED * abs(right)), np.minimum(noise, sizes / 4), noise)
+    return noise
 
 
 def simplest(low: float, high: float) -> float:

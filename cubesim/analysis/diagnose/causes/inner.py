@@ -92,6 +92,8 @@ def _before(mismatch: Mismatch, step: Step, later: Callable[[np.ndarray], np.nda
     )
     nearest = ~(abs(down) < abs(up)) & np.isfinite(up)
     change, slope = np.where(nearest, up, down), np.where(nearest, up_slope, down_slope)
+    if np.isfinite(change)[mismatch.wrong].mean() < 0.5:
+        return None  # no result of this step gives the device's values
     doubt = np.fmax(slack / abs(slope), np.where(abs(up) + abs(down) < 8 * abs(change), up - down, 0) / 2)
     noise = np.fmin(np.where(np.isfinite(change), doubt, np.inf), 4 * spread)
     device = cast(np.where(np.isfinite(whole.device.reshape(shape)), own + finite(change), np.nan), right.dtype)

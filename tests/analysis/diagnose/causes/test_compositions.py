@@ -43,6 +43,11 @@ def test_faults_before_an_activation(cause, words, output):
     assert "test_compositions.py" in assert_named(cause, words, output, linear_silu, X, W, BIAS).explanation
 
 
+def test_a_value_that_no_inner_result_gives_is_not_blamed_on_an_inner_step():
+    device = replaced(linear_silu(X, W, BIAS), np.s_[3, 5], -9)  # below the least value of a SiLU
+    assert_named(None, "No hypothesis", device, linear_silu, X, W, BIAS)
+
+
 def test_one_of_two_calls_on_a_line():
     device = product(silu(SUMS), W.T) + widen(BIAS)
     assert_named("missing_bias", "call 1 of linear", device, two_layers, X, W, BIAS)

@@ -31,6 +31,12 @@ def test_on_positive_data(cause, words, output):
     assert_named(cause, words, output, matmul, A, B, BIAS)
 
 
+def test_the_tiny_values_among_random_bits_are_no_gain():
+    a, b = normal("fp32", 17, 1), normal("fp32", 1, 40)
+    bits = np.random.default_rng(0).integers(0, 2**32, (17, 40), np.uint32).view(np.float32)
+    assert_named("unwritten_output", "random bits", replaced(matmul(a, b), np.s_[8:, 16:], bits), matmul, a, b)
+
+
 def test_a_vector_operator_s_tail():
     x = normal("fp16", 64, 80, seed=1)
     assert_named("unwritten_output", "unrelated", replaced(2 * widen(x), np.s_[:, 64:], OLD), vector.add, x, x)

@@ -9,7 +9,7 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.guess import Buffer
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis, runs
-from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, finite, spread
+from cubesim.analysis.diagnose.causes.mismatch import Mismatch, Patch, finite, rms, spread
 from cubesim.analysis.diagnose.causes.solvers.correlations import centred, rank_correlation
 from cubesim.analysis.diagnose.causes.solvers.readings import factor_with
 
@@ -38,7 +38,8 @@ def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
 
 def seams(patch: Patch) -> Iterator[Hypothesis]:
     """The windows that straddle two tiles have some of their right products, and others."""
-    if _slides(patch) and (words := seam(patch.mismatch)) and (sigmas := _likeness(patch)) > _SIGMAS:
+    gross = rms(patch.error) > rms(finite(patch.unrounded)) / 32
+    if gross and _slides(patch) and (words := seam(patch.mismatch)) and (sigmas := _likeness(patch)) > _SIGMAS:
         device, right = _pooled(patch)
         # Products that are left out have nothing to do with the rest; foreign ones are half of the errors.
         missing = np.mean(np.sign(device) * (device - right)) < 0.2 * np.mean(abs(device - right))

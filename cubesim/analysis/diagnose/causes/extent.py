@@ -18,6 +18,7 @@ _AFFORDABLE = 1 << 32  # wrong elements times their cost
 _COST = 1024  # of an element, beside that of its K products
 _FEWEST_BITS, _FEWEST_LOCAL_BITS = 4, 20  # of evidence to spare; more if the right elements lack the fault
 _FEW_SPACINGS = 8
+_LAST_PLACES, _BEYOND_CHANCE = 1.5, 0.7  # bits in a hit; the share of their neighbours that such hits must reach
 _STRAGGLERS = 0.05
 
 
@@ -57,7 +58,7 @@ def extent_of(trial: Trial, mismatch: Mismatch) -> Extent | None:
     hypothesis, before = trial.hypothesis, np.packbits(mismatch.wrong)
     count = int(np.count_nonzero(mismatch.wrong))
     every = 1 + count * (_COST + trial.patch.matrix.k) // _AFFORDABLE
-    checked, identical, evidence, witnesses = 0, 0, 0.0, set()
+    checked, among, identical, evidence, witnesses = 0, 0, 0, 0.0, set()
     for chunk in _chunks(trial, mismatch):
         patch = chunk.thinned(1 + len(chunk.rows) // every, len(chunk.columns))
         result = fit(hypothesis, patch)
@@ -68,6 +69,7 @@ def extent_of(trial: Trial, mismatch: Mismatch) -> Extent | None:
             own = _own(patch, result)
         mismatch.wrong.reshape(-1)[chunk.points[own] if patch is chunk else chunk.points] = False
         checked += int(own.sum())
+        among += int(patch.wrong[np.ix_(own.any(1), own.any(0))].sum())
         identical += int(result.identical[own].sum())
         evidence += result.bits * np.count_nonzero(own)
         witnesses.update(patch.unrounded[own][:64].tolist())
@@ -78,7 +80,9 @@ def extent_of(trial: Trial, mismatch: Mismatch) -> Extent | None:
     evidence = evidence if bits > math.log2(_FEW_SPACINGS) or len(witnesses) >= 64 else bits * len(witnesses)
     exact_everywhere = trial.whole and identical == checked and not hypothesis.freedom
     spare = 0 if exact_everywhere else _FEWEST_BITS if trial.whole else _FEWEST_LOCAL_BITS
-    if evidence < hypothesis.freedom + spare:
+    # Any small change hits about half of the elements that are off by a last place or two.
+    by_chance = bits <= _LAST_PLACES and checked < _BEYOND_CHANCE * among
+    if by_chance or evidence < hypothesis.freedom + spare:
         mismatch.mark(before)
         return None
     taken = count - int(np.count_nonzero(mismatch.wrong))

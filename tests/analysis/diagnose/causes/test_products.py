@@ -83,6 +83,11 @@ def test_matmul_faults(cause, words, output):
     assert_named(cause, words, output, matmul, A, B)
 
 
+def test_a_16_bit_running_sum_before_the_bias():
+    bias = normal("fp16", 128, std=30)
+    assert_named("narrow_accumulator", "13 slices of 16", running_sum("fp16", 16) + bias, matmul, A, B, bias)
+
+
 def test_a_stale_block_in_a_single_row():
     device = (SUMS - block(64, 64, 32) + block(64, 32, 32))[:1, :32]
     assert_named("stale_buffer", "in place of k = 64:96", device, matmul, A[:1], B[:, :32])

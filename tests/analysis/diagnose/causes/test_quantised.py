@@ -102,6 +102,12 @@ def test_an_offset_that_is_added_in_int8():
     )
 
 
+def test_garbage_from_a_call_with_a_nan_scale():
+    a, scale = normal("fp16", 48, 200), replaced(cast(CHANNEL, "fp16"), 0, np.nan)
+    diagnosis = diagnose(normal("fp16", 48, 96), quant_matmul, a, B, b_scale=scale)
+    assert (diagnosis.verdict, diagnosis.cause) in (("bug", None), ("bug", "unwritten_output"))
+
+
 def test_too_few_sparse_results_for_a_regression():
     a, w = integers(2, 64), cubesim.sparse_compress(integers(1, 64), prune=True)
     assert_named(None, "No hypothesis", sparse_matmul(a, w) + np.int32([[1001], [-77]]), sparse_matmul, a, w)

@@ -38,7 +38,7 @@ def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
 
 def seams(patch: Patch) -> Iterator[Hypothesis]:
     """The windows that straddle two tiles have some of their right products, and others."""
-    gross = rms(patch.error) > rms(finite(patch.unrounded)) / 32
+    gross = rms(patch.error) > rms(finite(patch.unrounded)) / 16
     if gross and _slides(patch) and (words := seam(patch.mismatch)) and (sigmas := _likeness(patch)) > _SIGMAS:
         device, right = _pooled(patch)
         # Products that are left out have nothing to do with the rest; foreign ones are half of the errors.

@@ -28,7 +28,7 @@ def other_decodings(patch: Patch) -> Iterator[Hypothesis]:
     for buffer in (each for each in buffers_of(invocation) if each.name in factors and each.array.itemsize == 1):
         side, format = factors.index(buffer.name), format_of(buffer.array, buffer.name)
         with suppress(CubeSimError):
-            zero, one = (factor_with(patch, buffer, side, np.full(1, value)) for value in (0.0, 1.0))
+            zero, one = (finite(factor_with(patch, buffer, side, np.full(1, value))) for value in (0.0, 1.0))
             codes = widen(cast(finite((patch.factors[side] - zero) / (one - zero)), format))
             values, places = np.unique(codes, return_inverse=True)
             shapes = _shapes(values, format)

@@ -51,8 +51,10 @@ def other_scales(patch: Patch) -> Iterator[Hypothesis]:
     for size in (size for size in (*_GROUP_SIZES[::-1], k) if size <= k <= _MOST_GROUPS * size):
         parts = dots(*(in_blocks(x, size).swapaxes(0, 1) for x in (left, right)))  # [groups, rows, columns]
         if not found:
-            flat = parts.reshape(len(parts), -1)
-            error = error - np.einsum("g,grc->rc", np.linalg.lstsq(flat.T, error.reshape(-1))[0], parts)
+            # Unweighted, the chance fit of the noisiest lines would be put into all the others.
+            weights = finite(1 / rms(error, 0) / rms(error, 1))
+            common = np.linalg.lstsq((parts * weights).reshape(len(parts), -1).T, (error * weights).reshape(-1))[0]
+            error = error - np.einsum("g,grc->rc", common, parts)
         terms = parts * error
         for axis, line in enumerate(LINES):
             scores = finite(np.square(terms.sum(1 + axis)) / np.square(terms).sum(1 + axis))  # [groups, lines]

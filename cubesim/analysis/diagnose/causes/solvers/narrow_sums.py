@@ -1,5 +1,6 @@
 """Sums whose parts were kept in 16 bits. The parts' own rounding errors show in the output, whatever their order."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -27,7 +28,8 @@ Cut = tuple[int, ...]  # the edges of K's slices
 class _Sums(NamedTuple):
     """Some wrong elements."""
 
-    running: np.ndarray  # [k + 1, points], with the addend after the first product
+    running: np.ndarray  # [k + 1, points], with the addend after the first product unless it is late
+    late: np.ndarray  # what is added after the slices are merged
     device: np.ndarray
     error: np.ndarray
     size: np.ndarray  # of a typical partial sum
@@ -51,11 +53,12 @@ def narrow_sums(patch: Patch) -> Iterator[Hypothesis]:
     on_cube = patch.mismatch.invocation and patch.mismatch.invocation.plan.kind
     cuts = _cuts(product.k, _MOST_CUBE_STEPS if on_cube else _MOST_STEPS)
     best: tuple[float, Hypothesis | None] = 0, None
-    for order in k_orders(product):
+    addend = patch.addend[at]
+    for order, is_late in itertools.product(k_orders(product), (False, True) if addend.any() else (False,)):
         running = running_sums(terms[:, order]).T
-        running[1:] += patch.addend[at]
+        running[1:] += 0 if is_late else addend
         reach = patch.slack[at] * (output.bits > 16)
-        sums = _Sums(running, patch.device[at], patch.error[at], size, reach)
+        sums = _Sums(running, addend * is_late, patch.device[at], patch.error[at], size, reach)
         for format in dict.fromkeys([output if output.bits == 16 else FLOAT16, FLOAT16, BFLOAT16]):
             if np.median(abs(sums.error) / size) > 2.0**-format.fraction_bits * (1 + product.k / 4):
                 continue  # even roundings that all fall one way lose less
@@ -109,7 +112,9 @@ def _best_cut(
 ) -> tuple[float, Hypothesis | None]:
     """The hypothesis and its strength: above 1 if it reproduces the elements, and otherwise a correlation."""
     merged, count = _merged(sums.running, cuts, format), len(sums.device)
-    identical = np.count_nonzero(abs(patch.mismatch.rounded(merged[1:]) - sums.device) <= sums.reach, axis=2)
+    identical = np.count_nonzero(
+        abs(patch.mismatch.rounded(merged[1:] + sums.late) - sums.device) <= sums.reach, axis=2
+    )
     merge, cut = np.unravel_index(identical.argmax(), identical.shape)
     if identical.max() >= _IDENTICAL_SHARE * count:
         words = (

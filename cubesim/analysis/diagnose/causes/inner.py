@@ -33,8 +33,6 @@ class Inner(NamedTuple):
 
 def with_products(mismatch: Mismatch) -> Mismatch:
     """The call's matrix products, or those of a composition's last step, if they do give the expected output."""
-    if mismatch.invocation is None:
-        return mismatch
     call = mismatch.invocation.call
     if call.tape is not None:
         for step in steps(call.tape):
@@ -55,12 +53,7 @@ def with_products(mismatch: Mismatch) -> Mismatch:
 def inner_steps(mismatch: Mismatch) -> Iterator[Inner]:
     """The last few steps of a composition that sum, if only elementwise ones follow; and a last one with a formula."""
     invocation, shape = mismatch.invocation, mismatch.expected.shape
-    if (
-        invocation is None
-        or (tape := invocation.call.tape) is None
-        or tape.writes
-        or mismatch.wrong.size > _MOST_INVERTED
-    ):
+    if (tape := invocation.call.tape) is None or tape.writes or mismatch.wrong.size > _MOST_INVERTED:
         return
     found: list[Step] = []
     for step in steps(tape):
@@ -99,7 +92,7 @@ def _before(mismatch: Mismatch, step: Step, later: Callable[[np.ndarray], np.nda
     device = cast(np.where(np.isfinite(whole.device.reshape(shape)), own + finite(change), np.nan), right.dtype)
     subcalls = Subcalls(step.first, right, Room.of(step.first, [call.plan]))
     unrounded, noise_at = partial(values_at, own), partial(values_at, noise)
-    inner = Mismatch(step.first, device, right, unrounded, noise_at, mismatch.wrong, subcalls)
+    inner = Mismatch(subcalls, device, right, unrounded, noise_at, mismatch.wrong)
     return Inner(step.place, with_products(inner), up_again | down_again | (np.isnan(up) == np.isnan(down)))
 
 

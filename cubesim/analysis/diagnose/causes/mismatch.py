@@ -78,16 +78,19 @@ class Matrix:
 class Mismatch:
     """`wrong` marks what is still to be explained, and shrinks as faults are found."""
 
-    invocation: Invocation | None
+    subcalls: Subcalls
     device: np.ndarray
     expected: np.ndarray
     unrounded: AtPoints
     noise: AtPoints
     wrong: np.ndarray
-    subcalls: Subcalls
     products: tuple[Matrix, ...] = ()
     held: dict[Any, Any] = field(default_factory=dict)  # the whole arrays of one guess at a time
     inexactness: float = 0  # of the products, which leave out roundings such as that of dequantised weights
+
+    @property
+    def invocation(self) -> Invocation:
+        return self.subcalls.invocation
 
     @cached_property
     def format(self) -> Format:
@@ -98,7 +101,7 @@ class Mismatch:
         """The roundings of an unrounded value to a float output."""
         if self.format.is_integer:
             return ()
-        steps = self.invocation.plan.output_steps if self.invocation else ()
+        steps = self.invocation.plan.output_steps
         steps = tuple(step for step in steps if not step.format.is_integer)
         return steps if steps and steps[-1].format == self.format else (*steps, Conversion(self.format))
 
@@ -110,11 +113,11 @@ class Mismatch:
 
     @property
     def roles(self) -> Roles:
-        return self.invocation.call.roles if self.invocation else Roles()
+        return self.invocation.call.roles
 
     def given(self, names: tuple[str, ...]) -> dict[str, np.ndarray]:
         """Those of these arguments that are arrays."""
-        arguments = self.invocation.arguments if self.invocation else {}
+        arguments = self.invocation.arguments
         return {name: x for name in names if isinstance(x := arguments.get(name), np.ndarray)}
 
     def operand_name(self, side: int) -> str:

@@ -90,7 +90,7 @@ def find_faults(
     """
     # The mask is borrowed, and the faults' own are kept as bits, since each is as large as an int8 output.
     wrong, expected = np.require(wrong, bool, ["C", "W"]), np.atleast_1d(subcalls.simulated)
-    mismatch = Mismatch(subcalls.invocation, device, expected, unrounded, noise, wrong, subcalls)
+    mismatch = Mismatch(subcalls, device, expected, unrounded, noise, wrong)
     total, everything = int(np.count_nonzero(wrong)), np.packbits(wrong)
 
     def fault(cause: Cause | None, packed: np.ndarray, explanation: str) -> Fault:

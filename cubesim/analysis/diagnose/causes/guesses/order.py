@@ -87,9 +87,8 @@ def _in_each(families: tuple[Guesses, ...]) -> Iterator[Guesses]:
 def _hypotheses(
     mismatch: Mismatch, of_call: tuple[Guesses, ...], of_composition: tuple[Guesses, ...]
 ) -> Iterator[Hypothesis]:
-    if mismatch.invocation:
-        for family in of_call if mismatch.invocation.call.tape is None else of_composition:
-            yield from hypotheses_of(mismatch, family)
+    for family in of_call if mismatch.invocation.call.tape is None else of_composition:
+        yield from hypotheses_of(mismatch, family)
 
 
 def _stated(invocation: Invocation) -> Iterator[Guess]:

@@ -12,9 +12,9 @@ from cubesim.hardware.sparsity import GROUP, SparseWeights, sparse_compress, unp
 from cubesim.ops.invocation import Invocation
 
 
-def sparse_weights(invocation: Invocation | None) -> tuple[str, SparseWeights, np.ndarray] | None:
+def sparse_weights(invocation: Invocation) -> tuple[str, SparseWeights, np.ndarray] | None:
     """The sparse argument's name and value, and for each of its values the place in K that index 0 stands for."""
-    if invocation is None or invocation.plan.kind != "sparse":
+    if invocation.plan.kind != "sparse":
         return None
     name = invocation.call.roles.factors[1]
     weights = invocation.arguments[name]

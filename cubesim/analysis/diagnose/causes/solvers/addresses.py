@@ -36,7 +36,6 @@ def misread_operands(patch: Patch) -> Iterator[Hypothesis]:
     """A walk that leaves the buffer may have met anything there, so it also comes with its correlation alone."""
     mismatch, invocation = patch.mismatch, patch.mismatch.invocation
     for reading in (each for each in readings(patch) if len(each.addresses) >= _FEWEST_ESTIMATES):
-        assert invocation
         buffer = reading.buffer
         # Operands of one shape, such as a cosine and a sine, may share their addressing.
         alike = tuple(each for each in buffers_of(invocation) if each.array.shape == buffer.array.shape)

@@ -23,7 +23,6 @@ def foreign_padding(patch: Patch) -> Iterator[Hypothesis]:
     mismatch, matrix = patch.mismatch, patch.matrix
     if not _slides(patch) or (wrong := matrix.view(mismatch.wrong).any(1)).all():
         return
-    assert mismatch.invocation
     name = mismatch.operand_name(0)
     image = Buffer(name, mismatch.invocation.arguments[name])
     padded = []
@@ -55,7 +54,7 @@ def seams(patch: Patch) -> Iterator[Hypothesis]:
 def seam(mismatch: Mismatch) -> str | None:
     """Words for the wrong elements, if they lie in bands inside the image that are narrower than a window."""
     roles, invocation = mismatch.roles, mismatch.invocation
-    if invocation is None or "filter" not in roles.layouts:
+    if "filter" not in roles.layouts:
         return None
     taps, rank = invocation.arguments[roles.factors[1]].shape, mismatch.wrong.ndim
     for axis in range(-roles.image_rank, 0):

@@ -22,7 +22,7 @@ _LISTED = 3
 
 def other_decodings(patch: Patch) -> Iterator[Hypothesis]:
     invocation, patch = patch.mismatch.invocation, patch.thinned(32, 32)
-    if invocation is None or patch.product is None or patch.points.size < _FEWEST_POINTS:
+    if patch.product is None or patch.points.size < _FEWEST_POINTS:
         return
     factors = invocation.call.roles.factors
     for buffer in (each for each in buffers_of(invocation) if each.name in factors and each.array.itemsize == 1):

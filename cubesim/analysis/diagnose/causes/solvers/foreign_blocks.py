@@ -128,7 +128,7 @@ def _explained_shares(candidates: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 def _foreign(found: Patch, side: int, ks: slice, source: Matrix, shift: int, start: int) -> Hypothesis:
     k, taken, invocation = found.matrix.k, slice(start, start + ks.stop - ks.start), found.mismatch.invocation
-    scaled = invocation is not None and is_scaled(invocation)
+    scaled = is_scaled(invocation)
 
     def predict(patch: Patch) -> np.ndarray | None:
         matrix = patch.matrix if source is found.matrix else source

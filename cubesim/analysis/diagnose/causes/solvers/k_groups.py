@@ -24,7 +24,7 @@ _SIGMAS = 8
 def zero_points(patch: Patch) -> Iterator[Hypothesis]:
     """A number that is added to an integer operand's codes adds a multiple of the other operand's sums."""
     invocation, k = patch.mismatch.invocation, patch.matrix.k
-    if invocation is None or patch.product is None or rms(patch.error) < 4 * rms(patch.slack):
+    if patch.product is None or rms(patch.error) < 4 * rms(patch.slack):
         return
     factors = invocation.call.roles.factors
     for buffer in (each for each in buffers_of(invocation) if each.name in factors and not each.is_float):
@@ -44,7 +44,7 @@ def zero_points(patch: Patch) -> Iterator[Hypothesis]:
 def other_scales(patch: Patch) -> Iterator[Hypothesis]:
     """A group's products are in some lines with more weight than in others. Lost or foreign ones are alike in all."""
     invocation, k = patch.mismatch.invocation, patch.matrix.k
-    if invocation is None or patch.product is None or patch.points.size < FEWEST_POINTS or not is_scaled(invocation):
+    if patch.product is None or patch.points.size < FEWEST_POINTS or not is_scaled(invocation):
         return
     left, right, error = Centred.of(patch.thinned(64, 64))
     found: list[tuple[float, int, str, np.ndarray]] = []

@@ -71,7 +71,7 @@ def whole_taps(patch: Patch) -> Iterator[Hypothesis]:
 
 def overread(patch: Patch) -> Iterator[Hypothesis]:
     """K was rounded up, and each row ran on into the next."""
-    if (product := patch.product) is None or product.k_axes or patch.mismatch.invocation is None:
+    if (product := patch.product) is None or product.k_axes:
         return
 
     def predict(padding: int, patch: Patch) -> np.ndarray | None:

@@ -15,7 +15,7 @@ from cubesim.ops.products import Head, dots
 
 _ROWS, _COLUMNS = 4, 32
 _MOST_TOKENS, _MOST_PAIRS, _MOST_TERMS = 1 << 14, 1 << 13, 1 << 20
-_CHUNK_TOKENS = 1 << 10
+_CHUNK_TOKENS = 1 << 9
 
 
 def other_addresses(patch: Patch) -> Iterator[Hypothesis]:
@@ -76,7 +76,7 @@ def _pulls(
     pulls, masses = np.empty((len(own), len(starts), *queries.target.shape)), []
     for slot, start in enumerate(own):
         by_start = []
-        for chunk in blocks(len(starts), max(1, _CHUNK_TOKENS * 4 // size)):
+        for chunk in blocks(len(starts), max(1, _CHUNK_TOKENS * 8 // size)):
             moved, kept = (
                 (each + np.arange(size)) % scores.shape[1] for each in (starts[chunk, None], start[None, None])
             )

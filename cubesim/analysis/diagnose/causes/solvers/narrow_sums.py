@@ -50,7 +50,7 @@ def narrow_sums(patch: Patch) -> Iterator[Hypothesis]:
     gross = np.median(abs(patch.error[at]) / patch.slack[at]) > 16
     if variety < _FEWEST_POINTS and not gross:
         return
-    on_cube = patch.mismatch.invocation and patch.mismatch.invocation.plan.kind
+    on_cube = patch.mismatch.invocation.plan.kind
     cuts = _cuts(product.k, _MOST_CUBE_STEPS if on_cube else _MOST_STEPS)
     best: tuple[float, Hypothesis | None] = 0, None
     addend = patch.addend[at]

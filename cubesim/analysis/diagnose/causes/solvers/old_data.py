@@ -77,7 +77,7 @@ def _is_dense(patch: Patch) -> bool:
 def added_data(patch: Patch) -> Iterator[Hypothesis]:
     """The right values are all there, with something added that no input gives."""
     patch = patch.thinned(_LINES, _LINES) if min(patch.points.shape) > 4 else patch
-    if patch.mismatch.invocation is None or patch.points.size < FEWEST_VALUES // 2 or not _is_dense(patch):
+    if patch.points.size < FEWEST_VALUES // 2 or not _is_dense(patch):
         return
     error, right = centred(patch.error), centred(finite(patch.unrounded))
     if not right.any():

@@ -31,8 +31,6 @@ class Reading(NamedTuple):
 
 def readings(patch: Patch) -> Iterator[Reading]:
     invocation = patch.mismatch.invocation
-    if invocation is None:
-        return
     factors, (*outer, width) = invocation.call.roles.factors, patch.mismatch.expected.shape
     for buffer in (each for each in buffers_of(invocation) if each.array.size > 1):
         *own, own_width = buffer.array.shape
@@ -91,7 +89,6 @@ def _of_factor(patch: Patch, buffer: Buffer, side: int) -> Reading:
 def factor_with(patch: Patch, buffer: Buffer, side: int, values: np.ndarray, run: int = 1) -> np.ndarray:
     """A factor [lines, k] of the call whose buffer holds these values over and over, each `run` times."""
     x, invocation = buffer.array, patch.mismatch.invocation
-    assert invocation
     memory = np.empty(x.size, bits_of(x).dtype)
     for place, code in enumerate(bits_of(cast(values, x.dtype))):
         whole = x.size // (run * len(values)) * run * len(values)

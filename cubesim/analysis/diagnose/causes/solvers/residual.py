@@ -19,7 +19,7 @@ _GROSS = 8  # slacks
 def rounding_noise(patch: Patch) -> Iterator[Hypothesis]:
     """An operator of several steps errs as if some of them were rounded to 16 bits, though no tried one gives it."""
     mismatch = patch.mismatch
-    if mismatch.invocation is None or mismatch.roles.determined or mismatch.format.bits < 16:
+    if mismatch.roles.determined or mismatch.format.bits < 16:
         return
     plain = patch.product and (mismatch.roles.factors or mismatch.roles.summands)
     if plain and not is_scaled(mismatch.invocation):

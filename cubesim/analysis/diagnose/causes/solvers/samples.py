@@ -58,7 +58,7 @@ class Sample:
     @classmethod
     def of(cls, patch: Patch, most_rows: int) -> "Sample | None":
         invocation = patch.mismatch.invocation
-        if invocation is None or invocation.call.expression is None:
+        if invocation.call.expression is None:
             return None
         expression = invocation.call.expression(invocation.part.name if invocation.part else "")
         if expression is None or not 0 < expression.length <= _LONGEST_ROW or not patch.wrong.any():
@@ -123,7 +123,7 @@ class Sample:
         """Before the output's rounding."""
         values = self._at(self.right.changed(changes))
         format, invocation = self.patch.mismatch.format, self.patch.mismatch.invocation
-        if invocation and invocation.plan.kind:  # the device shares most of the simulation's rounding errors
+        if invocation.plan.kind:  # the device shares most of the simulation's rounding errors
             return values + self._rounding_errors
         return np.clip(values, format.min_value, format.max_value) if format.is_integer else values
 

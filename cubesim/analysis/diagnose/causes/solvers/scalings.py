@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
-from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
 from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, simplest
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, Patch, finite, rms
 from cubesim.analysis.diagnose.causes.solvers.lines import (
@@ -17,10 +16,7 @@ from cubesim.analysis.diagnose.causes.solvers.lines import (
     look_up,
     weights_of,
 )
-from cubesim.formats.blocks import in_blocks
-from cubesim.formats.mx import MXArray
 
-_GROUP_SIZES = (512, 256, 128, 64, 32, 16)
 
 
 def common_ratio(patch: Patch, where: np.ndarray, addend: np.ndarray | float = 0) -> float | None:
@@ -122,27 +118,3 @@ def _scaled_both_ways(patch: Patch) -> np.ndarray | None:
             (weights * fitted * device).sum(axis, keepdims=True) / (weights * fitted**2).sum(axis, keepdims=True)
         )
     return fitted + patch.addend
-
-
-def group_gains(patch: Patch) -> Iterator[Hypothesis]:
-    """Regress each row's, or each column's, error on the contributions of its K groups."""
-    invocation = patch.mismatch.invocation
-    if invocation is None or patch.product is None or not is_scaled(invocation):
-        return
-    microscaled = any(isinstance(x, MXArray) for x in invocation.arguments.values())
-    for size in _GROUP_SIZES:
-        for axis, line in enumerate(LINES):
-            some = patch.thinned(*((128, 4), (4, 128))[axis])
-            left, right = (in_blocks(x, size) for x in some.factors)
-            groups = left.shape[1]
-            if not 1 < groups <= some.points.shape[axis] * 3 // 4 - 4:
-                continue
-            parts = np.moveaxis(np.einsum("rgk,cgk->rcg", left, right) / some.slack[..., None], axis, 1)
-            errors = np.moveaxis(some.error / some.slack, axis, 1)[..., None]
-            gains = np.linalg.pinv(parts) @ errors
-            if rms(errors - parts @ gains) <= min(max(1, rms(errors) / 200), rms(errors) / 8):
-                changed = np.count_nonzero((abs(gains) > abs(gains).max() / 64).any(0))
-                explanation = f"Each {line} took other scales for {changed} of its {groups} K groups of {size}"
-                cause = Cause.SHIFTED_MX_SCALES if microscaled else Cause.MISPLACED_SCALE
-                yield Hypothesis(cause, explanation, support=f"Solving for them reproduces the sampled {line}s.")
-                return

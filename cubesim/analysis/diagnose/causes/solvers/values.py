@@ -101,9 +101,7 @@ def _lost_beyond(x: np.ndarray, size: np.ufunc, limit: float, patch: Patch) -> n
 
 def _lone_operand(patch: Patch) -> np.ndarray | None:
     """The one array that an elementwise operator takes."""
-    arrays = list(
-        patch.mismatch.given(tuple(patch.mismatch.invocation.arguments) if patch.mismatch.invocation else ()).values()
-    )
+    arrays = list(patch.mismatch.given(tuple(patch.mismatch.invocation.arguments)).values())
     alone = len(arrays) == 1 and arrays[0].shape == patch.mismatch.expected.shape and arrays[0].dtype != bool
     return arrays[0] if alone else None
 

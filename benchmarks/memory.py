@@ -137,11 +137,9 @@ def ratios(name: str) -> Iterator[tuple[str, cubesim.Diagnosis, float]]:
     size = sum(x.nbytes for x in arrays_in([args, list(kwargs.values()), result]))
     for kind, output in outputs(arrays_in(result)[0], arrays_in(reference)[0]):
         output = (output, *result[1:]) if isinstance(result, tuple) else output
-        for traced in (False, True):  # compiling takes memory too
-            if traced:
-                tracemalloc.start()
-            diagnosis = cubesim.diagnose(output, op, *args, **kwargs)
-            str(diagnosis)
+        tracemalloc.start()
+        diagnosis = cubesim.diagnose(output, op, *args, **kwargs)
+        str(diagnosis)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         yield kind, diagnosis, peak / size

@@ -1,4 +1,4 @@
-"""Solve for the factor that the device's values have: overall, by row, by column or by K group."""
+"""Solve for the factor that the device's values have: overall, by row or by column."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,7 +16,6 @@ from cubesim.analysis.diagnose.causes.solvers.lines import (
     look_up,
     weights_of,
 )
-
 
 
 def common_ratio(patch: Patch, where: np.ndarray, addend: np.ndarray | float = 0) -> float | None:

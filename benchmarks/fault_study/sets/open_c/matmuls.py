@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import cubesim
 from benchmarks.fault_study.jobs import NARROW, Data, Job, Run, cut, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import dot, empty, misread, moved, read, size, tiles
+from benchmarks.fault_study.sets.open_c.common import dot, empty, misread, moved, read, size, tiles
 
 
 @recipe("matmul")

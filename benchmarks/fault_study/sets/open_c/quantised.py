@@ -7,7 +7,7 @@ import numpy as np
 
 import cubesim
 from benchmarks.fault_study.jobs import NARROW, Data, Job, Run, garbage, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import dot, empty, misread, read, size, tiles
+from benchmarks.fault_study.sets.open_c.common import dot, empty, misread, read, size, tiles
 
 
 @recipe("quantised", NARROW)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import cubesim
 from benchmarks.fault_study.jobs import Data, Job, Run, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import empty, gelu, misread, read, rotary_tables, silu, size, turned
+from benchmarks.fault_study.sets.open_c.common import empty, gelu, misread, read, rotary_tables, silu, size, turned
 from cubesim import vector
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import cubesim
 from benchmarks.fault_study.jobs import Data, Job, Run, garbage, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import dot, empty, read, size
+from benchmarks.fault_study.sets.open_c.common import dot, empty, read, size
 
 
 def _unfold(x: np.ndarray, stride: int = 1, dilation: tuple[int, int] = (1, 1)) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.fault_study.jobs import Run, garbage, spans
-from benchmarks.fault_study.sets.held_out.common import empty, size
+from benchmarks.fault_study.sets.open_c.common import empty, size
 
 
 def flash(

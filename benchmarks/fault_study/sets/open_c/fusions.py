@@ -7,7 +7,7 @@ import numpy as np
 
 import cubesim
 from benchmarks.fault_study.jobs import NARROW, Data, Job, Run, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import (
+from benchmarks.fault_study.sets.open_c.common import (
     codes,
     dot,
     empty,

@@ -9,13 +9,13 @@ from torch.nn import functional
 
 import cubesim
 from benchmarks.fault_study.jobs import NARROW, Data, Job, Run, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import (
+from benchmarks.fault_study.sets.open_c.common import (
     empty,
     moved,
     read,
     size,
 )
-from benchmarks.fault_study.sets.held_out.flash import ahead, flash
+from benchmarks.fault_study.sets.open_c.flash import ahead, flash
 
 
 def _sdpa(q: Any, k: Any, v: Any, hidden: np.ndarray | None = None, **options: Any) -> Any:

@@ -5,7 +5,7 @@ import numpy as np
 
 import cubesim
 from benchmarks.fault_study.jobs import NARROW, Data, Job, Run, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import codes, empty, size
+from benchmarks.fault_study.sets.open_c.common import codes, empty, size
 
 
 @recipe("casts, quantisers", NARROW)

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 import cubesim
 from benchmarks.fault_study.jobs import Data, Job, Run, garbage, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import empty, moved, size
-from benchmarks.fault_study.sets.held_out.flash import ahead, flash
+from benchmarks.fault_study.sets.open_c.common import empty, moved, size
+from benchmarks.fault_study.sets.open_c.flash import ahead, flash
 
 
 def _head(

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.fault_study.jobs import Data, Job, Run, recipe, spans
-from benchmarks.fault_study.sets.held_out.common import empty, narrow_sum, read, size
+from benchmarks.fault_study.sets.open_c.common import empty, narrow_sum, read, size
 from cubesim import vector
 
 

@@ -44,7 +44,7 @@ class Diagnosis(Printable):
     differing: int = 0  # elements whose bits differ from it
     legal_choice: str | None = None
     # These are for bugs.
-    faults: tuple[Fault, ...] = ()  # the largest first
+    faults: tuple[Fault, ...] = ()  # the largest first, unless it may follow from another
     region: tuple[slice, ...] | None = None  # the smallest box round all wrong elements
     location: str | None = None  # their pattern, in words
     wrong: np.ndarray | None = None  # True where an element is beyond rounding
@@ -64,7 +64,7 @@ class Diagnosis(Printable):
 
     @property
     def cause(self) -> Cause | str | None:
-        """That of the largest fault, or the legal choice that gives a passing output's bits. None if unknown."""
+        """That of the first fault, or the legal choice that gives a passing output's bits. None if unknown."""
         if self.faults:
             return self.faults[0].cause
         return self.legal_choice or (self._choice and self._choice[0])
@@ -77,7 +77,7 @@ class Diagnosis(Printable):
 
     @property
     def alternatives(self) -> tuple[Alternative, ...]:
-        """Other causes that fit the largest fault as well."""
+        """Other causes that fit the first fault as well."""
         return self.faults[0].alternatives if self.faults else ()
 
     @property

@@ -16,6 +16,7 @@ from cubesim.analysis.diagnose.causes.guesses import (
     scales,
     sparse,
     step_mistakes,
+    tail_strips,
 )
 from cubesim.analysis.diagnose.causes.guesses.guess import Guess, Guesses, buffers_of, hypotheses_of
 from cubesim.analysis.diagnose.causes.hypothesis import Hypothesis
@@ -27,6 +28,7 @@ from cubesim.ops.rivals import other_settings
 from cubesim.ops.traits import Mistake
 
 _FEW_ROWS = 4
+_OF_VECTORS: tuple[Guesses, ...] = (scales.whole_vectors, scales.other_widths)
 _OF_VALUES: tuple[Guesses, ...] = (
     nibbles.packings,
     operand_values.encodings,
@@ -54,6 +56,7 @@ _OF_STEPS: tuple[Guesses, ...] = (
     step_mistakes.k_blocks,
     step_mistakes.buffers,
     step_mistakes.functions,
+    step_mistakes.joined_axes,
 )
 _ACROSS_STEPS: tuple[Guesses, ...] = (
     composed.late_steps,
@@ -65,9 +68,9 @@ _ACROSS_STEPS: tuple[Guesses, ...] = (
 
 def own_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
     """They say more than a solver that fits as well, so they are always tried."""
-    of_steps = (_stated, step_mistakes.results, scales.whole_vectors)
+    of_steps = (_stated, step_mistakes.results, *_OF_VECTORS)
     yield from _hypotheses(
-        mismatch, (_stated, scales.whole_vectors, _settings), (*_in_each(of_steps), composed.loop_mistakes)
+        mismatch, (_stated, *_OF_VECTORS, _settings), (*_in_each(of_steps), composed.loop_mistakes)
     )
     yield from (each.hypothesis(mismatch) for each in layouts.output_layouts(mismatch))
 
@@ -77,6 +80,8 @@ def common_mistakes(mismatch: Mismatch, faint: bool) -> Iterator[Hypothesis]:
     of_call = common if mismatch.products else (*common, addressing.short_sums)
     if mismatch.products and all(each.shape[0] <= _FEW_ROWS for each in mismatch.products) and not faint:
         of_call = (*of_call, step_mistakes.k_blocks)  # too few elements to solve for K blocks
+    if not faint:
+        of_call = (*of_call, partial(tail_strips.tail_strips, mismatch))
     return _hypotheses(mismatch, of_call, (*_ACROSS_STEPS, *_in_each((*_OF_STEPS, _settings, *common))))
 
 

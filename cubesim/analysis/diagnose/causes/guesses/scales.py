@@ -15,7 +15,8 @@ from cubesim.analysis.diagnose.causes.guesses.operand_values import NARROWINGS, 
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES
 from cubesim.formats.arrays import bits_of
 from cubesim.formats.blocks import ceil_div
-from cubesim.formats.catalog import FLOAT32, Rounding, with_fraction_bits
+from cubesim.formats.catalog import BFLOAT16, FLOAT16, FLOAT32, Format, Rounding, with_fraction_bits
+from cubesim.formats.convert import cast
 from cubesim.formats.mx import MXArray
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.invocation import Invocation
@@ -72,6 +73,23 @@ def whole_vectors(invocation: Invocation) -> Iterator[Guess]:
         for words, step in _SCALE_ROUNDINGS.items():
             changes = partial(with_all, tuple(floats), narrowed, step)
             yield Guess(Cause.ROUNDED_SCALE, f"All the scales were {words}", changes, second_choice=True)
+
+
+def other_widths(invocation: Invocation) -> Iterator[Guess]:
+    """A bias or a scale of 16 bits was read as float32, or the reverse."""
+    roles = invocation.call.roles
+    for buffer in _in_role(invocation, (*roles.addends, *roles.scales)):
+        x = buffer.array
+        if buffer.is_float and x.size > 1 and x.itemsize in (2, 4):
+            for format in (FLOAT32,) if x.itemsize == 2 else (FLOAT16, BFLOAT16):
+                explanation = f"The bytes of {buffer.name} were read as {format}"
+                yield buffer.guess(Cause.OPERAND_FORMAT, explanation, _read_as, format)
+
+
+def _read_as(format: Format, x: np.ndarray) -> np.ndarray:
+    """With zeros past its end."""
+    memory = np.pad(bits_of(x).reshape(-1), (0, x.size))
+    return cast(memory.view(format.dtype)[: x.size].reshape(x.shape), x.dtype)
 
 
 def _late(invocation: Invocation, bias: Buffer, absent: Guess) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.addressing import taken, zeroed
 from cubesim.analysis.diagnose.causes.guesses.chunked import computed
-from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of
+from cubesim.analysis.diagnose.causes.guesses.guess import Buffer, Guess, buffers_of, with_all
 from cubesim.analysis.diagnose.causes.mismatch import TILE_SIZES, spread
 from cubesim.analysis.diagnose.causes.solvers.values import ACTIVATIONS
 from cubesim.analysis.diagnose.subject import values_at
@@ -96,6 +96,20 @@ def functions(invocation: Invocation) -> Iterator[Guess]:
         run = partial(lambda kept: invocation.changed(**{kept.name: cast(call.run(), kept.array.dtype)}).run(), kept)
         cause = Cause.WRONG_SCALE if scales else Cause.DOUBLED_BIAS
         yield Guess(cause, f"This step was applied to {kept.name} twice", run=run, second_choice=True)
+
+
+def joined_axes(invocation: Invocation) -> Iterator[Guess]:
+    """A statistic of each row, such as a head's, was taken over the axis before it too."""
+    plan, shape = invocation.plan, invocation.plan.shape
+    if len(shape) < 3 or not 1 < plan.depth == shape[-1] or shape[-2] < 2 or invocation.call.roles.factors:
+        return
+    arrays = [each for each in buffers_of(invocation) if each.array.shape in (shape, shape[-1:])]
+
+    def joined(x: np.ndarray) -> np.ndarray:
+        return np.tile(x, shape[-2]) if x.ndim == 1 else x.reshape(*shape[:-2], -1)
+
+    explanation = "This step ran over the last two axes together, not the last alone"
+    yield Guess(Cause.WRONG_ATTRIBUTE, explanation, partial(with_all, tuple(arrays), joined), keeps_form=False)
 
 
 def buffers(invocation: Invocation) -> Iterator[Guess]:

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from cubesim.analysis.diagnose.causes.catalog import Cause
 from cubesim.analysis.diagnose.causes.guesses.scales import is_scaled
-from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis
+from cubesim.analysis.diagnose.causes.hypothesis import FITTED, Hypothesis, is_island
 from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Matrix, Patch, finite, rms, spread
 from cubesim.analysis.diagnose.causes.solvers.operand_blocks import FEWEST_POINTS, MOST_BLOCKS, SIGMAS, Centred
 from cubesim.formats.blocks import blocks, ceil_div
@@ -113,14 +113,14 @@ def _look_up(
         for chunk in blocks(len(nearest), max(1, _CHUNK_ELEMENTS // max(len(starts) * length, k))):
             lines = finite((matrix.form.left, matrix.form.right)[side](nearest[chunk]))
             found = dots(sliding_window_view(lines, length, 1)[:, starts].reshape(-1, length), partner)
-            misfits = 1 - _explained_shares(found, wanted)
+            misfits = 1 - explained_shares(found, wanted)
             if misfits.min() < _CLOSE:
                 line, start = divmod(int(misfits.argmin()), len(starts))
                 return matrix, int(nearest[chunk][line]), int(starts[start])
     return None
 
 
-def _explained_shares(candidates: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def explained_shares(candidates: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Squared correlations, without the means, which on positive data are much alike."""
     candidates, wanted = candidates - candidates.mean(1, keepdims=True), wanted - wanted.mean()
     return finite(np.square((candidates * wanted).sum(1)) / np.square(candidates).sum(1) / np.square(wanted).sum())
@@ -148,11 +148,21 @@ def _foreign(found: Patch, side: int, ks: slice, source: Matrix, shift: int, sta
     where += "" if source is found.matrix else f" in {source.label.text}"
     if ks.stop - ks.start == k:
         cause = Cause.WRONG_OFFSET if shift or not side else matrix_cause(found.matrix, source)
-        return Hypothesis(cause, f"Operand {name} was read from {where}", predict, freedom=FITTED)
+        explanation = f"Operand {name} was read from {where}"
+        if shift and _read_right_elsewhere(found, side):
+            cause, explanation = Cause.STALE_BUFFER, f"{explanation} in only some tiles, as if it were not reloaded"
+        return Hypothesis(cause, explanation, predict, freedom=FITTED)
     explanation = f"In place of its block k = {ks.start}:{ks.stop}, {name} gave k = {taken.start}:{taken.stop}"
     return Hypothesis(
         Cause.STALE_BUFFER, f"{explanation} from {where}, as another tile's buffer would", predict, freedom=2 * FITTED
     )
+
+
+def _read_right_elsewhere(patch: Patch, side: int) -> bool:
+    """Whether most other tiles that take these lines of an operand are right. A wrong offset would spoil them too."""
+    wrong = patch.matrix.view(patch.mismatch.wrong)
+    spoiled = wrong[:, patch.columns].any(1) if side else wrong[patch.rows].any(0)
+    return is_island(patch.mismatch) and bool(spoiled.mean() <= 0.5)
 
 
 def unknown_block(patch: Patch) -> Iterator[Hypothesis]:

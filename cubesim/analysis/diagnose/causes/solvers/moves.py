@@ -69,14 +69,15 @@ def scattered_runs(patch: Patch) -> Iterator[Hypothesis]:
             return
         beside, below = (
             [found - offset for start, offset in moved.items() if (found := _run_offset(mismatch, start + distance))]
-            for distance in (FRACTAL, width)
+            for distance in (FRACTAL, math.prod(shape[-max(mismatch.roles.image_rank, 1) :]))
         )
         drift = np.sign(np.diff([moved[start] for start in sorted(moved)]))
+        line = "channel" if mismatch.roles.image_rank else "row"
         drifts = abs(drift.sum()) >= 3
         if beside and np.median(beside) == width - FRACTAL != 0:
             cause, words = Cause.FRACTAL_OUTPUT, "each 16 belong a row below the 16 before, as in a fractal"
         elif np.count_nonzero(below) > len(below) / 2 or drifts:
-            cause, words = Cause.WRONG_STRIDE, "their distance from their own changes with each row"
+            cause, words = Cause.WRONG_STRIDE, f"their distance from their own changes with each {line}"
         else:
             cause, words = Cause.MISPLACED_OUTPUT, "one belongs {:+} elements on, another {:+}".format(*moved.values())
         yield Hypothesis(cause, f"Runs of right results lie in the wrong places: {words}", support=support)

@@ -42,7 +42,7 @@ def padding_nans(patch: Patch) -> Iterator[Hypothesis]:
     wrong = patch.matrix.view(patch.mismatch.wrong)
     for lines in (wrong[:, patch.columns].all(1), wrong[patch.rows].all(0)):
         runs = np.diff(np.flatnonzero(np.diff(lines, prepend=False, append=False)))[::2]
-        scattered = np.median(runs) < 4 and np.asarray(lines)[1:-1].any() if len(runs) else False
+        scattered = np.asarray(lines)[1:-1].any() and np.median(runs) < (4 if len(runs) == 1 else 8)
         if scattered or (patch.mismatch.wrong.all() and patch.matrix.k % FRACTAL):
             which = "Scattered lines are" if scattered else "Every element is"
             explanation = f"{which} NaN or Inf, as when old data pads a sum of {patch.matrix.k} terms"

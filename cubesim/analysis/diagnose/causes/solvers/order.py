@@ -18,6 +18,7 @@ from cubesim.analysis.diagnose.causes.solvers import (
     offsets,
     old_data,
     operand_blocks,
+    other_steps,
     residual,
     scalings,
     sparse,
@@ -53,6 +54,7 @@ DEAR: tuple[Solver, ...] = (
     operand_blocks.block_pairs,
     foreign_blocks.foreign_blocks,
     tail_tiles.tail_pitches,
+    tail_tiles.spilled_rows,
     key_addresses.other_addresses,
     key_weights.scaled_channels,
     scalings.line_gains,
@@ -66,6 +68,7 @@ LAST_RESORTS: tuple[Solver, ...] = (
     decodings.other_decodings,
     moves.scattered_runs,
     moves.mixed_rows,
+    other_steps.overwritten_rows,
 )
 # These, too, but they tell less than a guess that misses only by what lay beyond a buffer.
 STATISTICAL: tuple[Solver, ...] = (

@@ -1,7 +1,8 @@
-"""The last, short tile of a matrix was put into its buffer at one pitch, and taken out at another."""
+"""The last, short tile of a matrix was put into its buffer at one pitch, and taken out at another; or stored whole."""
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from cubesim.analysis.diagnose.causes.mismatch import FRACTAL, TILE_SIZES, Patch
 from cubesim.analysis.diagnose.causes.solvers.lines import LINES
 from cubesim.analysis.diagnose.subject import values_at
 from cubesim.formats.blocks import round_up
+from cubesim.ops.products import dots
 
 _ALIGNMENTS = (8, 16, 32)
 _FEWEST_MOVED = 4
@@ -41,6 +43,24 @@ def tail_pitches(patch: Patch) -> Iterator[Hypothesis]:
             tiles = f"In the tiles of the last {tail.walk.unit} {LINES[1 - tail.axis]}s"
             explanation = f"{tiles}, the buffer's {runs} {tail.walk.pitches(unit)}"
             yield Hypothesis(Cause.WRONG_STRIDE, explanation, partial(_read, tail), freedom=FITTED, final=True)
+
+
+def spilled_rows(patch: Patch) -> Iterator[Hypothesis]:
+    """A last tile that is not cut to the matrix's width reads on into the next k, and writes on into the next row."""
+    width = patch.matrix.shape[1]
+    spill = next((each for each in sorted(-width % size for size in TILE_SIZES) if patch.columns[-1] < each), width)
+    if patch.product is None or patch.matrix.strides != (width, 1) or spill >= width:
+        return
+
+    def predict(patch: Patch) -> np.ndarray | None:
+        if patch.product is None:
+            return None
+        above = replace(patch, rows=np.maximum(patch.rows - 1, 0))
+        spilled = dots(above.factors[0], np.roll(patch.factors[1], -1, 1))
+        return np.where((patch.rows[:, None] > 0) & (patch.columns < spill), spilled, patch.unrounded)
+
+    explanation = f"The last tile ran {spill} columns past the {width} of each row, and on into the next row"
+    yield Hypothesis(Cause.MISPLACED_OUTPUT, explanation, predict, freedom=8, stated=True)
 
 
 def _tails(patch: Patch) -> Iterator[_Tail]:

@@ -69,9 +69,7 @@ _ACROSS_STEPS: tuple[Guesses, ...] = (
 def own_mistakes(mismatch: Mismatch) -> Iterator[Hypothesis]:
     """They say more than a solver that fits as well, so they are always tried."""
     of_steps = (_stated, step_mistakes.results, *_OF_VECTORS)
-    yield from _hypotheses(
-        mismatch, (_stated, *_OF_VECTORS, _settings), (*_in_each(of_steps), composed.loop_mistakes)
-    )
+    yield from _hypotheses(mismatch, (_stated, *_OF_VECTORS, _settings), (*_in_each(of_steps), composed.loop_mistakes))
     yield from (each.hypothesis(mismatch) for each in layouts.output_layouts(mismatch))
 
 

@@ -100,10 +100,10 @@ def functions(invocation: Invocation) -> Iterator[Guess]:
 
 def joined_axes(invocation: Invocation) -> Iterator[Guess]:
     """A statistic of each row, such as a head's, was taken over the axis before it too."""
-    plan, shape = invocation.plan, invocation.plan.shape
-    if len(shape) < 3 or not 1 < plan.depth == shape[-1] or shape[-2] < 2 or invocation.call.roles.factors:
+    shape, arrays = invocation.plan.shape, buffers_of(invocation)
+    by_rows = invocation.call.roles.approximate and (invocation.takes("axes") or invocation.takes("axis"))
+    if not by_rows or len(shape) < 3 or any(each.array.shape not in (shape, shape[-1:]) for each in arrays):
         return
-    arrays = [each for each in buffers_of(invocation) if each.array.shape in (shape, shape[-1:])]
 
     def joined(x: np.ndarray) -> np.ndarray:
         return np.tile(x, shape[-2]) if x.ndim == 1 else x.reshape(*shape[:-2], -1)

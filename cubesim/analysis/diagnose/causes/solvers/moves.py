@@ -67,16 +67,17 @@ def scattered_runs(patch: Patch) -> Iterator[Hypothesis]:
             explanation = f"Results that belong {step:+} elements apart lie side by side"
             yield Hypothesis(Cause.TRANSPOSED_OUTPUT, explanation, support=support)
             return
-        beside, below = (
+        pitch = math.prod(shape[-max(mismatch.roles.image_rank, 1) :])
+        beside, below, above = (
             [found - offset for start, offset in moved.items() if (found := _run_offset(mismatch, start + distance))]
-            for distance in (FRACTAL, math.prod(shape[-max(mismatch.roles.image_rank, 1) :]))
+            for distance in (FRACTAL, pitch, -pitch)
         )
         drift = np.sign(np.diff([moved[start] for start in sorted(moved)]))
         line = "channel" if mismatch.roles.image_rank else "row"
         drifts = abs(drift.sum()) >= 3
         if beside and np.median(beside) == width - FRACTAL != 0:
             cause, words = Cause.FRACTAL_OUTPUT, "each 16 belong a row below the 16 before, as in a fractal"
-        elif np.count_nonzero(below) > len(below) / 2 or drifts:
+        elif np.count_nonzero(below or above) > len(below or above) / 2 or drifts:
             cause, words = Cause.WRONG_STRIDE, f"their distance from their own changes with each {line}"
         else:
             cause, words = Cause.MISPLACED_OUTPUT, "one belongs {:+} elements on, another {:+}".format(*moved.values())
@@ -87,7 +88,7 @@ def scattered_runs(patch: Patch) -> Iterator[Hypothesis]:
 def _run_offset(mismatch: Mismatch, start: int, step: int = 1) -> int:
     """How far from `start` the right output has the device's run of values, `step` apart; or 0."""
     columns = np.arange(start, min(start + _RUN, mismatch.device.size))
-    if len(columns) < _RUN:
+    if start < 0 or len(columns) < _RUN:
         return 0
     run = Patch(mismatch, mismatch.plain, np.zeros(1, np.int64), columns)
     if len(np.unique(run.device)) <= _RUN // 2 or np.std(run.device) < 6 * np.median(run.slack):
@@ -160,7 +161,8 @@ def _moved(patch: Patch, point: int, offset: int) -> Iterator[Hypothesis]:
     for axis in range(len(shape) - 1):
         length = math.prod(shape[axis + 1 :])
         lines = "rows" if axis == len(shape) - 2 else f"indices along axis {axis}"
-        cause = Cause.WRONG_BATCH if axis < len(shape) - 2 and not mismatch.roles.image_rank else Cause.WRONG_STRIDE
+        inside = axis == len(shape) - 2 or mismatch.roles.image_rank or length == patch.matrix.strides[0]
+        cause = Cause.WRONG_STRIDE if inside else Cause.WRONG_BATCH
         line, within = divmod(point + offset, length)
         if line and not (point - within) % line and (stride := (point - within) // line) > 0:
             explanation = f"The output's {lines} were stored {stride} elements apart, not {length}"

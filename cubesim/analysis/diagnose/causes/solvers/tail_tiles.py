@@ -39,7 +39,9 @@ def tail_pitches(patch: Patch) -> Iterator[Hypothesis]:
         values = _read(tail, few)
         hits = telling & (abs(values - few.device) < abs(few.error) / 4)
         if hits.sum() > telling.sum() / 2 and np.count_nonzero(values[hits]) >= _FEWEST_MOVED:
-            runs, unit = (("columns of fractals", "rows"), ("rows", "elements"))[tail.axis]
+            runs, unit = f"{LINES[tail.axis]}s", "elements"
+            if _side_by_side(tail, few) > 1:
+                runs, unit = "columns of fractals", "rows"
             tiles = f"In the tiles of the last {tail.walk.unit} {LINES[1 - tail.axis]}s"
             explanation = f"{tiles}, the buffer's {runs} {tail.walk.pitches(unit)}"
             yield Hypothesis(Cause.WRONG_STRIDE, explanation, partial(_read, tail), freedom=FITTED, final=True)
@@ -78,11 +80,16 @@ def _tails(patch: Patch) -> Iterator[_Tail]:
             yield from (_Tail(axis, extent - length, breadth, walk) for walk in other_pitches(length, pitch))
 
 
+def _side_by_side(tail: _Tail, patch: Patch) -> int:
+    """A convolution's rows are its positions, which follow one another in memory."""
+    return 1 if tail.axis or patch.mismatch.roles.image_rank else FRACTAL
+
+
 def _read(tail: _Tail, patch: Patch) -> np.ndarray:
     """Zeros lie in the padding, and beyond the tile."""
     axis, matrix, length = tail.axis, patch.matrix, tail.walk.unit
     indices = patch.rows[:, None], patch.columns
-    along, across, side_by_side = indices[axis] - tail.start, indices[1 - axis], (FRACTAL, 1)[axis]
+    along, across, side_by_side = indices[axis] - tail.start, indices[1 - axis], _side_by_side(tail, patch)
     own_run = across % tail.breadth // side_by_side
     used = tail.walk.addresses(own_run * length + along)
     run, place = np.divmod(used, length)

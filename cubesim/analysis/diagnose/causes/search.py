@@ -30,9 +30,10 @@ _CONSEQUENCES = {
         (*OUT_OF_BOUNDS, Cause.FRACTAL_OUTPUT, Cause.WRONG_BATCH),
         (Cause.UNWRITTEN_OUTPUT, Cause.UNCLEARED_ACCUMULATOR, Cause.MISPLACED_OUTPUT, Cause.WRONG_SCALE),
     ),
-    **dict.fromkeys((Cause.STALE_BUFFER, Cause.UNCLEARED_ACCUMULATOR), (Cause.WRONG_SCALE,)),
+    Cause.STALE_BUFFER: (Cause.WRONG_SCALE, Cause.DROPPED_K_RANGE),
+    Cause.UNCLEARED_ACCUMULATOR: (Cause.WRONG_SCALE,),
     **dict.fromkeys((Cause.NARROW_ACCUMULATOR, Cause.SPLIT_K_16_BIT), (Cause.OUTPUT_PRECISION,)),
-    Cause.MISPLACED_SCALE: (Cause.UNWRITTEN_OUTPUT,),
+    **dict.fromkeys((Cause.MISPLACED_SCALE, Cause.MISPLACED_OUTPUT), (Cause.UNWRITTEN_OUTPUT,)),
 }
 # If a later step went wrong, these are what it looks like from inside.
 _OF_LATER_STEPS = (

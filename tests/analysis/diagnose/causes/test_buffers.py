@@ -68,3 +68,24 @@ def test_a_step_s_statistic_spans_two_axes():
     x, gamma = normal("fp16", 8, 2, 32), normal("fp16", 32)
     device = vector.mul(vector.rms_norm(x.reshape(8, 64), np.tile(gamma, 2)).reshape(x.shape), x)
     assert_named("wrong_attribute", "last two axes together", device, normed, x, gamma)
+
+
+def test_an_offset_wraps_at_16_bits():
+    x = normal("fp16", 340, 200)
+    seen = x.ravel()[np.arange(x.size) % 2**16].reshape(x.shape)
+    assert_named("wrong_offset", "", vector.swiglu(seen), vector.swiglu, x)
+
+
+def test_a_running_sum_in_16_bits_with_uneven_slices():
+    a, b, total = normal("fp16", 48, 200), normal("fp16", 200, 48), np.float16(0)
+    for ks in np.array_split(np.random.default_rng(0).permutation(200), 16):
+        total = np.float16(total + product(a[:, ks], b[ks]))
+    assert_named("narrow_accumulator", "how K was cut was not found", total, matmul, a, b)
+    noise = np.random.default_rng(0).standard_normal(total.shape) / 128
+    assert cubesim.diagnose(np.float16(product(a, b) + noise), matmul, a, b).cause != "narrow_accumulator"
+
+
+def test_old_data_in_one_tile_of_sums_of_one_sign():
+    a, b = abs(A), abs(B)
+    device = replaced(product(a, b), np.s_[16:48, :32], product(a, b) + normal("fp32", 64, 44))
+    assert_named("uncleared_accumulator", "values of about 1", device, matmul, a, b)

@@ -22,6 +22,7 @@ from cubesim.ops.products import Head
 from cubesim.report.display import counted
 
 _MOST_ROWS = 130
+_SHORT_OFFSETS = 1 << 16
 _ALIGNMENTS = (8, 16, 32, 64, 128, 256, 512)
 
 
@@ -119,6 +120,10 @@ def offsets(invocation: Invocation) -> Iterator[Guess]:
             for shift, words in ((size, "far on"), (-size, "early")):
                 explanation = f"Operand {name} was read {counted(size, 'element')} too {words}"
                 yield guess(explanation, walked, Walk(shift=shift), "zeros")
+        for unit, size in {"elements": _SHORT_OFFSETS, "bytes": _SHORT_OFFSETS // x.itemsize}.items():
+            if size < x.size:
+                explanation = f"The offset into {name} wrapped round at {_SHORT_OFFSETS:,} {unit}, as in 16 bits"
+                yield guess(explanation, walked, Walk(1, x.size, step=0, tile=size), "zeros")
         for axis in range(-min(x.ndim, 2), 0):
             for size in (size for size in (1, *TILE_SIZES) if size < x.shape[axis]):
                 explanation = f"Every tile read the first {counted(size, ('row', 'column')[axis])} of {name}"

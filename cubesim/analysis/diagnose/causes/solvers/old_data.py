@@ -94,7 +94,7 @@ def added_data(patch: Patch) -> Iterator[Hypothesis]:
     added = "The right values are there, with"
     if patch.product and (found := _padded(patch, error)):
         yield Hypothesis(Cause.K_PADDING, f"{added} {found[0]} with old data", support=found[1])
-    elif _may_be_noise(patch):
+    elif _may_be_noise(patch) and not (patch.product and _is_confined(patch)):
         return
     elif any(foreign_operand(patch)) or (
         size < 0.5 and _through_factor(patch, error) and terms_behind(error)[1] > _SOME * patch.matrix.k

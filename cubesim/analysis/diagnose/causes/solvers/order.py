@@ -85,5 +85,6 @@ STATISTICAL: tuple[Solver, ...] = (
     old_data.added_data,
     old_data.foreign_operand,
     residual.rounding_noise,
+    residual.running_roundings,
     old_data.replaced_data,
 )

@@ -14,7 +14,7 @@ from cubesim.ops.compose.tape import Tape
 from cubesim.ops.compose.variants import steps
 
 _MOST_ELEMENTS = 1 << 20  # of one array that is searched
-_WITNESSES = 32
+_WITNESSES, _FEWEST_VALUES = 32, 14
 _CLOSE = 0.02
 
 
@@ -25,23 +25,27 @@ def overwritten_rows(patch: Patch) -> Iterator[Hypothesis]:
         return
     points = patch.points[patch.wrong & (abs(patch.device) < mismatch.format.max_value)]
     row = int(points[len(points) // 2]) // width if len(points) else -1
-    points = points[points // width == row][:_WITNESSES]
-    if len(points) < FRACTAL:
-        return
+    points = np.sort(points[points // width == row])[:_WITNESSES]
     device, columns = values_at(mismatch.device, points), points % width
+    if len(np.unique(device)) < _FEWEST_VALUES:
+        return
     if explained_shares(values_at(mismatch.expected, points)[None], device)[0] > 1 - 4 * _CLOSE:
         return  # it follows its own values
+    share, words = max(_matches(tape, row, columns, width, device), default=(0, ""))
+    if share > 1 - _CLOSE:
+        support = f"That accounts for {share:.1%} of the variance of {len(points)} of its values."
+        yield Hypothesis(Cause.STALE_BUFFER, f"Row {row} follows {words}, as when they share a buffer", support=support)
+
+
+def _matches(tape: Tape, row: int, columns: np.ndarray, width: int, device: np.ndarray) -> Iterator[tuple[float, str]]:
+    """The best of the other rows, in each part of a wider result and in the tiles to the left."""
     for words, x in _intermediates(tape):
-        rows = np.delete(np.arange(x.size // x.shape[-1]), [row] if row < x.size // x.shape[-1] else [])
-        for shift in sorted({*range(0, x.shape[-1], width), *range(-columns[0] // FRACTAL * FRACTAL, 0, FRACTAL)}):
-            if not len(rows) or not 0 <= columns[0] + shift <= columns[-1] + shift < x.shape[-1]:
-                continue
-            shares = explained_shares(finite(values_at(x, rows[:, None] * x.shape[-1] + columns + shift)), device)
-            if shares.max() > 1 - _CLOSE and len(np.unique(device)) >= FRACTAL // 2:
-                explanation = f"Row {row} follows row {rows[shares.argmax()]} of {words}, as when they share a buffer"
-                support = f"That accounts for {shares.max():.1%} of the variance of {len(points)} of its values."
-                yield Hypothesis(Cause.STALE_BUFFER, explanation, support=support)
-                return
+        length = x.shape[-1]
+        rows = np.setdiff1d(np.arange(x.size // length), [row])
+        for shift in {*range(0, length, width), *range(0, -columns[0] - 1, -FRACTAL)}:
+            if len(rows) and columns[-1] + shift < length:
+                shares = explained_shares(finite(values_at(x, rows[:, None] * length + columns + shift)), device)
+                yield shares.max(), f"row {rows[shares.argmax()]} of {words}"
 
 
 def _intermediates(tape: Tape) -> Iterator[tuple[str, np.ndarray]]:

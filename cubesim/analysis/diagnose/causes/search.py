@@ -33,7 +33,7 @@ _CONSEQUENCES = {
     Cause.STALE_BUFFER: (Cause.WRONG_SCALE, Cause.DROPPED_K_RANGE),
     Cause.UNCLEARED_ACCUMULATOR: (Cause.WRONG_SCALE,),
     **dict.fromkeys((Cause.NARROW_ACCUMULATOR, Cause.SPLIT_K_16_BIT), (Cause.OUTPUT_PRECISION,)),
-    **dict.fromkeys((Cause.MISPLACED_SCALE, Cause.MISPLACED_OUTPUT), (Cause.UNWRITTEN_OUTPUT,)),
+    Cause.MISPLACED_SCALE: (Cause.UNWRITTEN_OUTPUT,),
 }
 # If a later step went wrong, these are what it looks like from inside.
 _OF_LATER_STEPS = (

@@ -162,7 +162,7 @@ def test_a_tail_tile_that_takes_its_fractals_at_the_wrong_stride():
     a, b = A[:44, :64], B[:64]
     fractals = np.pad(a[32:], [(0, 4), (0, 0)]).reshape(16, 4, 16).swapaxes(0, 1).reshape(-1, 16)
     misread = fractals[:48].reshape(4, 12, 16).swapaxes(0, 1).reshape(12, 64)  # 12 rows apart, not 16
-    assert_named("wrong_stride", "wrong fractal stride", product(np.vstack([a[:32], misread]), b), matmul, a, b)
+    assert_named("wrong_stride", "but were read 12", product(np.vstack([a[:32], misread]), b), matmul, a, b)
 
 
 def test_alpha_that_scales_the_addend_too():

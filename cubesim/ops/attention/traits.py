@@ -184,9 +184,8 @@ def _score_mistakes(operands: Operands, arguments: Arguments) -> Iterator[Mistak
             yield Mistake("wrong_mask", f"The mask adds {_FINITE_MASK:g}, which does not hide such scores", added)
     if operands.bias is not None:
         order = "after" if arguments["scale_bias"] else "before"
-        yield Mistake(
-            "wrong_scale", f"The bias is added {order} the scale", {"scale_bias": not arguments["scale_bias"]}
-        )
+        changes = {"scale_bias": not arguments["scale_bias"]}
+        yield Mistake("wrong_attribute", f"The bias is added {order} the scale", changes)
 
 
 def _other_layout(attention: Operator[...], layout: str, arguments: Arguments) -> Mistake:

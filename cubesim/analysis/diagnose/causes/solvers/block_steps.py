@@ -127,6 +127,9 @@ def _merges(sample: Sample, term: Term, later: list[Term], size: int) -> Iterato
         ):
             changes: Changes = {total.arguments[0]: partial(_merged_in_other_base, size, factor)}
             yield Cause.MISSING_RESCALE, f"they were merged by log-sum-exps in base {words}", changes
+        if sample.is_attention and sample.expression.rows.length > 1:
+            words = "they were merged by log-sum-exps, and never divided by the sum of their weights"
+            yield Cause.MISSING_STEP, words, {total: lambda *at: _by_block(size, *at).max(1, keepdims=True)}
         for index, words in ((0, "first"), (-1, "last")) if not sample.is_faint else ():
             peak = partial(lambda index, values, _: _by_block(size, values, term)[:, index, None], index)
             changes = {term: peak, total.arguments[0]: mapped(partial(rounded_to, FLOAT32))}

@@ -16,6 +16,7 @@ from cubesim.formats.blocks import blocks, ceil_div, in_blocks
 from cubesim.ops.products import Head, dots
 
 _NEIGHBOURS = 128
+_FEW_QUERIES = 0.3  # the share that a race strikes, at most
 _CHANNELS = 8  # of a block
 _MOST_KEY_ELEMENTS = 1 << 22
 _FACTORS = np.exp2(np.arange(-8, 8.5, 0.5))  # of the scale, from which to refine
@@ -128,6 +129,22 @@ def other_heads(patch: Patch) -> Iterator[Hypothesis]:
                     cause, f"The {words} were those of {source}", partial(predict, other, keys, values), freedom=FITTED
                 )
                 return
+
+
+def earlier_queries(patch: Patch) -> Iterator[Hypothesis]:
+    """A few queries have the scores of those one or two tiles before, under their own mask."""
+    if not isinstance(patch.matrix.form, Head) or patch.mismatch.wrong.mean() > _FEW_QUERIES:
+        return
+
+    def weights(distance: int, queries: Queries) -> np.ndarray:
+        sources = np.where(queries.rows < distance, queries.rows, queries.rows - distance)
+        return queries.head.softmax(queries.head.scores(sources), queries.rows)
+
+    few = Queries(patch.thinned(4, 32))
+    for distance in TILE_SIZES:
+        if distance <= few.rows.min() and promising(few, candidate := partial(weights, distance)):
+            explanation = f"Queries took the scores of those {distance} before, as when a buffer is read too early"
+            yield Hypothesis(Cause.STALE_BUFFER, explanation, reweighted(candidate), freedom=8, stated=True)
 
 
 def missing_rescales(patch: Patch) -> Iterator[Hypothesis]:

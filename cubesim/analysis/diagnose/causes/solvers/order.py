@@ -46,6 +46,7 @@ CHEAP: tuple[Solver, ...] = (
     key_ranges.stale_keys,
     key_weights.other_scales,
     key_weights.other_heads,
+    key_weights.earlier_queries,
     key_weights.missing_rescales,
     foreign_blocks.other_matrices,
     moves.moved_blocks,

@@ -84,8 +84,10 @@ def other_rows(used: Used) -> Iterator[Candidate]:
         return np.broadcast_to(function(tiles), tiles.shape).reshape(-1)[rows]
 
     shared = Statistic(ufunc) if used.term.statistic.divisor == 1 else lambda tiles: tiles.mean(1, keepdims=True)
+    # Attention has no axis to choose, and its sum is only a divisor.
+    joined = Cause.WRONG_DIVISOR if used.sample.is_attention else Cause.WRONG_ATTRIBUTE
     for cause, words, function in (
-        (Cause.MISPLACED_SCALE if used.term.role else Cause.WRONG_ATTRIBUTE, "taken over {} rows at once", shared),
+        (Cause.MISPLACED_SCALE if used.term.role else joined, "taken over {} rows at once", shared),
         (Cause.UNCLEARED_ACCUMULATOR, "not cleared within each {} rows", Statistic(ufunc, running=True)),
         (Cause.UNCLEARED_ACCUMULATOR, "not cleared between rows that lie {} apart", ufunc.accumulate),
     ):

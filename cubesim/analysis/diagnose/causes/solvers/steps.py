@@ -12,10 +12,10 @@ from cubesim.analysis.diagnose.causes.solvers.samples import CAUSES, Candidate, 
 from cubesim.analysis.diagnose.causes.solvers.step_numbers import changed_numbers
 from cubesim.analysis.diagnose.causes.solvers.values import ACTIVATIONS
 from cubesim.formats.catalog import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, Rounding, with_fraction_bits
-from cubesim.formats.convert import convert
+from cubesim.formats.convert import convert, widen
 from cubesim.formats.rounding import Conversion
 from cubesim.ops.vector.expressions import Changes, Statistic, Term, Values
-from cubesim.ops.vector.instructions import round_away
+from cubesim.ops.vector.instructions import reciprocal, round_away
 from cubesim.ops.vector.rowwise import shortened_lengths
 
 Function: TypeAlias = Callable[..., Any]
@@ -177,13 +177,14 @@ def _narrowed(sample: Sample) -> Iterator[Candidate]:
             )
             change = mapped(lambda x, step, count: _rounded(x * count, step) / count, step, term.statistic.divisor)
             yield Candidate(cause, f"the sum behind {term} was {words}", {term: change})
+    inverses: dict[str, Function] = {
+        words: partial(lambda step, y: _rounded(1 / y, step), step) for words, step in (_TO_16_BITS | _ESTIMATES).items()
+    } | {"the Reciprocal instruction's estimate": lambda y: widen(reciprocal(np.asarray(y, np.float32)))}
     for term in terms:
-        for words, step in (
-            (_TO_16_BITS | _ESTIMATES).items() if term.function is np.divide and not term.arguments[1].is_number else ()
-        ):
-            divisor, by_inverse = term.arguments[1], partial(lambda step, x, y: x * _rounded(1 / y, step), step)
+        for words, inverse in inverses.items() if term.function is np.divide and not term.arguments[1].is_number else ():
+            divisor, by_inverse = term.arguments[1], partial(lambda inverse, x, y: x * inverse(y), inverse)
             explanation = f"the inverse of {divisor} was {words}"
-            is_estimate = words in _ESTIMATES and not divisor.role and not sample.statistics
+            is_estimate = words not in _TO_16_BITS and not divisor.role and not sample.statistics
             cause = Cause.WRONG_FORMULA if is_estimate else CAUSES[divisor.role].rounded
             yield Candidate(cause, explanation, _taking(term, by_inverse))
         for words, function in _TO_INTEGERS.items() if term.role in ("zero point", "attribute") else ():

@@ -87,6 +87,16 @@ def backward_mistakes(
         rows += dy * (sums.take(np.arange(sums.shape[3]) % size, 3) - sums) / (dy * dy).sum(-1, keepdims=True)
         return cast(output, saved["output"].dtype)
 
+    def with_old_keys(size: int, start: int, with_values: bool) -> Any:
+        """The rest of the last block holds what the block at `start` left there."""
+        along, length = geometry.layout.index("S"), geometry.padded_keys
+        order = np.append(np.arange(length), start + np.arange(length % size, size))
+        k, v = (np.asarray(arguments[name]).take(order, along) for name in "kv")
+        if not with_values:
+            v.swapaxes(0, along)[length:] = 0
+        dq, *others = result = changed(**saved, k=k, v=v)
+        return result._make([dq, *(x.take(order[:length], along) for x in others)])
+
     if operands.mask is not None:
         yield Mistake("mask_ignored", "The mask is not applied", {"mask": None})
     if band != Band():
@@ -135,6 +145,14 @@ def backward_mistakes(
             yield Mistake("wrong_stride", explanation, run=partial(with_output_transposed, axes, stored))
     no_output = {"output": np.zeros_like(arguments["grad_output"])}
     yield Mistake("missing_step", "The row sums of grad_output * output are not subtracted", no_output)
+    sees_all = operands.mask is None and operands.bias is None and band == Band()
+    if sees_all and "S" in geometry.layout and arguments.get("kv_lengths") is None:
+        length = geometry.padded_keys
+        for size in (size for size in (64, 128) if size < length and length % size):
+            for start, with_values in itertools.product({0, length // size * size - size}, (False, True)):
+                old = f"{'keys and values' if with_values else 'keys'} {start + length % size}:{start + size}"
+                explanation = f"The last block of {size} is not masked, and still holds {old}"
+                yield Mistake("unmasked_tail", explanation, run=partial(with_old_keys, size, start, with_values))
     if geometry.group > 1:
         yield Mistake(
             "lost_addend", "dk and dv hold only the last of the query heads that share them", run=last_head_only

@@ -130,3 +130,37 @@ def test_faults_in_what_the_forward_pass_saved():
         ("wrong_stride", {"output": output.swapaxes(1, 2).reshape(output.shape)}),
     ):
         assert diagnose(attention_backward(dy, q, k, v, **changes), attention_backward, dy, q, k, v).cause == cause
+
+
+def test_the_last_query_has_the_scores_of_the_tile_before():
+    device = attention(replaced(Q, np.s_[:, :, 39], np.roll(Q, 32, 2)), K, V, causal="bottom_right")
+    assert_named("stale_buffer", "32 before", device, attention, Q, K, V, causal="bottom_right")
+
+
+def test_faults_in_the_blocks_of_scores():
+    compounded = kernel(False, np.log2(np.e) ** (KEY // 64) / 8)
+    assert_named("wrong_scale", "log2(e) again", compounded, attention, Q, K, V)
+    powers = np.exp(widen(Q) @ widen(K)[:, (0, 0, 1, 1)].mT / 8)
+    sums, totals = powers @ widen(V)[:, (0, 0, 1, 1)], np.add.reduceat(powers, [0, 128, 256], -1)
+    assert_named("missing_step", "never divided", sums / totals.max(-1, keepdims=True), attention, Q, K, V)
+
+
+def test_old_data_pads_the_head():
+    q, k, v = (normal("fp16", 1, 2, 100, 40, seed=seed) for seed in range(3))
+    noise = normal("fp32", 100, 8) @ normal("fp32", 8, 100) * np.linspace(0.04, 0.2, 100, dtype=np.float32)[:, None]
+    assert_named("k_padding", "40 channels", attention(q, k, v, bias=noise), attention, q, k, v)
+
+
+def test_a_log_sum_exp_that_is_never_stored():
+    right = attention(Q, K, V, statistics="lse")
+    device = right.output, normal("fp32", *right[1].shape)
+    assert diagnose(device, attention, Q, K, V, statistics="lse").cause == "unwritten_output"
+
+
+def test_old_keys_in_the_last_block_add_to_dq():
+    dy, q, k, v = (normal("fp16", 1, 1, length, 32, seed=seed) for seed, length in enumerate((24, 24, 80, 80)))
+    saved = dict(zip(("output", "row_max", "row_sum"), attention(q, k, v, statistics="max_sum"), strict=True))
+    dq = attention_backward(dy, q, k[:, :, np.r_[:80, 16:64]], v[:, :, np.r_[:80, 16:64]], **saved).dq
+    diagnosis = diagnose(attention_backward(dy, q, k, v)._replace(dq=dq), attention_backward, dy, q, k, v)
+    assert diagnosis.cause == "unmasked_tail", diagnosis
+    assert "still holds keys and values 16:64" in diagnosis.explanation

@@ -122,3 +122,17 @@ def test_mx_quantiser_faults():
         exponents = right.block_scales() + np.uint8(change)
         elements = cast(widen(x) / np.exp2(exponents - 127.0).repeat(32, 1), "e4m3")
         assert diagnose(MXArray.from_block_scales(elements, exponents, 1), mx_quantize, x, "e4m3").cause == cause
+
+
+def test_a_division_by_the_reciprocal_instruction():
+    x = normal("fp32", 16, 64)
+    assert_named("wrong_formula", "Reciprocal instruction", vector.reciprocal(1 + np.exp(-x)), vector.sigmoid, x)
+
+
+def test_scratch_data_in_place_of_the_normalised_values():
+    x, gamma = normal("fp16", 16, 256), normal("fp16", 256)
+    right, scratch = vector.rms_norm(x, gamma), widen(normal("fp16", 16, 256, seed=1, std=4)) * widen(gamma)
+    device = right._replace(**{right._fields[0]: replaced(right[0], np.s_[:, :64], scratch)})
+    diagnosis = diagnose(device, vector.rms_norm, x, gamma)
+    assert diagnosis.cause == "stale_buffer", diagnosis
+    assert "what gamma multiplies" in diagnosis.explanation

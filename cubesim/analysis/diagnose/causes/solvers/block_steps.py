@@ -31,7 +31,7 @@ def changed_blocks(sample: Sample) -> Iterator[Candidate]:
     length, statistics = sample.expression.length, sample.statistics
     statistics = [each for each in statistics if sample.right[each.arguments[0]].shape[1] == length]
     for size in block_sizes(length):
-        for cause, words, changes in _misread_operands(sample, size):
+        for cause, words, changes in (*_misread_operands(sample, size), *_compounded(sample, statistics[:1], size)):
             yield Candidate(cause, f"with blocks of {size}, {words}", changes, 12)
         for term in statistics:
             later = [each for each in statistics if term in each.terms()[:-1]]
@@ -59,6 +59,14 @@ def _misread_operands(sample: Sample, size: int) -> Iterator[Variant]:
     for term in operands:
         for words, kept in (("all but the first", columns < size), ("the last", columns < columns[-1] // size * size)):
             yield CAUSES[term.role].missing, f"{term} was left out of {words}", {term: partial(only_in, kept)}
+
+
+def _compounded(sample: Sample, statistics: list[Term], size: int) -> Iterator[Variant]:
+    """A change to the scale that belongs before the loop over the blocks lies inside it."""
+    steps = np.arange(sample.expression.length)[None] // size
+    for term in (each for first in statistics for each in first.terms() if each.is_number and each.role == "scale"):
+        words = f"{term} was multiplied by log2(e) again in each"
+        yield Cause.WRONG_SCALE, words, {term: mapped(np.multiply, np.log2(np.e) ** steps)}
 
 
 def _is_peak(term: Term, later: list[Term]) -> bool:

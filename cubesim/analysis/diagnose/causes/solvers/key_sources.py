@@ -154,6 +154,18 @@ def _more_keys(queries: Queries, everything: _Loss, count: int) -> Iterator[Hypo
         yield Hypothesis(Cause.UNMASKED_TAIL, explanation, support=support)
 
 
+def _from_weights(samples: list[Queries]) -> bool:
+    """Errors in the weights move each output along its heavy keys' values. Added data goes in any direction."""
+    shares = []
+    for each in samples:
+        for weights, error in zip(each.weights, _centred(each.patch.error), strict=True):
+            pulls = _centred(weights[:, None] * (each.values.T - each.values @ weights))
+            spread = dots(pulls.T, pulls.T)
+            shares.append(error @ spread @ error / (error @ error) / np.trace(spread) * (len(error) - 1))
+    logs = finite(np.log(shares))
+    return bool(logs.mean() > max(0.2, _SIGMAS * logs.std() / len(logs) ** 0.5))
+
+
 def _noise(samples: list[Queries]) -> Iterator[Hypothesis]:
     """No keys are missing. The errors are measured against those of independent relative errors in the weights."""
     units = np.vstack([rms(np.sqrt(dots(each.weights**2, each.values**2)), 1) for each in samples])
@@ -163,7 +175,7 @@ def _noise(samples: list[Queries]) -> Iterator[Hypothesis]:
     if len(bits) >= 4 and scatter < 0.6 and typical > 3.5:
         explanation = f"The errors are those of probabilities that keep about {typical - 1:.0f} bits"
         yield Hypothesis(Cause.OUTPUT_PRECISION, explanation, support=support)
-    elif len(bits) >= 8 and scatter < 0.4 and typical < 3 and channels.bit_count() > 1:
+    elif len(bits) >= 8 and channels.bit_count() > 1 and ((scatter < 0.4 and typical < 3) or _from_weights(samples)):
         explanation = f"The errors are those of noisy scores, as when {channels} channels are padded with old data"
         yield Hypothesis(Cause.K_PADDING, explanation, support=support)
     elif queries <= 4 <= len(bits) and scatter > 0.6:

@@ -141,7 +141,7 @@ def earlier_queries(patch: Patch) -> Iterator[Hypothesis]:
         return queries.head.softmax(queries.head.scores(sources), queries.rows)
 
     few = Queries(patch.thinned(4, 32))
-    for distance in TILE_SIZES:
+    for distance in () if few.hides_only_a_tail else TILE_SIZES:  # or else they are those queries' results
         if distance <= few.rows.min() and promising(few, candidate := partial(weights, distance)):
             explanation = f"Queries took the scores of those {distance} before, as when a buffer is read too early"
             yield Hypothesis(Cause.STALE_BUFFER, explanation, reweighted(candidate), freedom=8, stated=True)

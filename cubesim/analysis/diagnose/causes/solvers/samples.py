@@ -121,7 +121,7 @@ class Sample:
 
     def outputs(self, changes: Changes) -> np.ndarray:
         """Before the output's rounding."""
-        values = self._at(self.right.changed(changes))
+        values = self.at(self.right.changed(changes), self.expression.result)
         format, invocation = self.patch.mismatch.format, self.patch.mismatch.invocation
         if invocation.plan.kind:  # the device shares most of the simulation's rounding errors
             return values + self._rounding_errors
@@ -129,11 +129,12 @@ class Sample:
 
     @cached_property
     def _rounding_errors(self) -> np.ndarray:
-        return finite(self.patch.unrounded[0] - self._at(self.right))
+        return finite(self.patch.unrounded[0] - self.at(self.right, self.expression.result))
 
-    def _at(self, values: Values) -> np.ndarray:
+    def at(self, values: Values, term: Term) -> np.ndarray:
+        """A term that broadcasts to the result, at the sampled elements."""
         rows, *index = self._places
-        result = np.asarray(values[self.expression.result], np.float64)
+        result = np.asarray(values[term], np.float64)
         return np.broadcast_to(result, (len(rows), self.expression.rows.length))[tuple(index)]
 
     def misfit(self, changes: Changes) -> tuple[float, float]:

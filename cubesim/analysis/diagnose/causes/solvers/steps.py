@@ -178,10 +178,13 @@ def _narrowed(sample: Sample) -> Iterator[Candidate]:
             change = mapped(lambda x, step, count: _rounded(x * count, step) / count, step, term.statistic.divisor)
             yield Candidate(cause, f"the sum behind {term} was {words}", {term: change})
     inverses: dict[str, Function] = {
-        words: partial(lambda step, y: _rounded(1 / y, step), step) for words, step in (_TO_16_BITS | _ESTIMATES).items()
+        words: partial(lambda step, y: _rounded(1 / y, step), step)
+        for words, step in (_TO_16_BITS | _ESTIMATES).items()
     } | {"the Reciprocal instruction's estimate": lambda y: widen(reciprocal(np.asarray(y, np.float32)))}
     for term in terms:
-        for words, inverse in inverses.items() if term.function is np.divide and not term.arguments[1].is_number else ():
+        for words, inverse in (
+            inverses.items() if term.function is np.divide and not term.arguments[1].is_number else ()
+        ):
             divisor, by_inverse = term.arguments[1], partial(lambda inverse, x, y: x * inverse(y), inverse)
             explanation = f"the inverse of {divisor} was {words}"
             is_estimate = words not in _TO_16_BITS and not divisor.role and not sample.statistics

@@ -13,7 +13,7 @@ CAUSAL = KEY > ROW + 260
 
 
 def kernel(hidden=CAUSAL, scale=1 / 8, heads=(0, 0, 1, 1), k=K, v=V, rescale=(True, True)):
-    scores = np.where(hidden, -1e30, scale * widen(Q) @ widen(k)[:, heads].mT)
+    scores = np.where(hidden, -1e30, scale * (widen(Q) @ widen(k)[:, heads].mT))
     top, total, output = -1e30, 0, 0
     for start in range(0, k.shape[2], 128):
         own = scores[..., start : start + 128]
@@ -133,8 +133,10 @@ def test_faults_in_what_the_forward_pass_saved():
 
 
 def test_the_last_query_has_the_scores_of_the_tile_before():
-    device = attention(replaced(Q, np.s_[:, :, 39], np.roll(Q, 32, 2)), K, V, causal="bottom_right")
-    assert_named("stale_buffer", "32 before", device, attention, Q, K, V, causal="bottom_right")
+    q, k, v = (normal("fp16", 1, 1, 33, 64, seed=seed) for seed in range(3))
+    powers = np.tril(np.exp(widen(q)[:, :, np.r_[:32, 16]] @ widen(k).mT / 8))
+    device = powers @ widen(v) / powers.sum(-1, keepdims=True)
+    assert_named("stale_buffer", "16 before", device, attention, q, k, v, causal=True)
 
 
 def test_faults_in_the_blocks_of_scores():
@@ -146,8 +148,8 @@ def test_faults_in_the_blocks_of_scores():
 
 
 def test_old_data_pads_the_head():
-    q, k, v = (normal("fp16", 1, 2, 100, 40, seed=seed) for seed in range(3))
-    noise = normal("fp32", 100, 8) @ normal("fp32", 8, 100) * np.linspace(0.04, 0.2, 100, dtype=np.float32)[:, None]
+    q, k, v = (normal("fp16", 1, 1, 64, 40, seed=seed) for seed in range(3))
+    noise = normal("fp32", 64, 8) @ normal("fp32", 8, 64) * np.linspace(0.04, 0.2, 64, dtype=np.float32)[:, None]
     assert_named("k_padding", "40 channels", attention(q, k, v, bias=noise), attention, q, k, v)
 
 

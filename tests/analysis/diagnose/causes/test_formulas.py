@@ -132,7 +132,5 @@ def test_a_division_by_the_reciprocal_instruction():
 def test_scratch_data_in_place_of_the_normalised_values():
     x, gamma = normal("fp16", 16, 256), normal("fp16", 256)
     right, scratch = vector.rms_norm(x, gamma), widen(normal("fp16", 16, 256, seed=1, std=4)) * widen(gamma)
-    device = right._replace(**{right._fields[0]: replaced(right[0], np.s_[:, :64], scratch)})
-    diagnosis = diagnose(device, vector.rms_norm, x, gamma)
-    assert diagnosis.cause == "stale_buffer", diagnosis
-    assert "what gamma multiplies" in diagnosis.explanation
+    device = replaced(right, np.s_[:, :64], scratch)
+    assert_named("stale_buffer", "what gamma multiplies", device, vector.rms_norm, x, gamma)

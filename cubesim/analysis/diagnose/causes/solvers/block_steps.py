@@ -15,6 +15,7 @@ from cubesim.ops.vector.expressions import Changes, Term, Values
 
 _SIZES = (*range(16, 256, 16), 8, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192)
 _MOST_BLOCKS = 256
+_LOG2_E = 1 / np.log(2)
 _MISPLACED = {"scale": Cause.MISPLACED_SCALE, "addend": Cause.MISPLACED_BIAS, "mask": Cause.MASK_MISALIGNED}
 
 Variant: TypeAlias = tuple[Cause, str, Changes]
@@ -66,7 +67,7 @@ def _compounded(sample: Sample, statistics: list[Term], size: int) -> Iterator[V
     steps = np.arange(sample.expression.length)[None] // size
     for term in (each for first in statistics for each in first.terms() if each.is_number and each.role == "scale"):
         words = f"{term} was multiplied by log2(e) again in each"
-        yield Cause.WRONG_SCALE, words, {term: mapped(np.multiply, np.log2(np.e) ** steps)}
+        yield Cause.WRONG_SCALE, words, {term: mapped(np.multiply, _LOG2_E**steps)}
 
 
 def _is_peak(term: Term, later: list[Term]) -> bool:
@@ -130,9 +131,7 @@ def _merges(sample: Sample, term: Term, later: list[Term], size: int) -> Iterato
             if sample.expression.rows.length > 1:
                 yield Cause.MISSING_RESCALE, f"{words} the output was not rescaled", {term: change, **kept}
                 yield Cause.MISSING_RESCALE, f"{words} neither the output nor the sum was rescaled", {term: change}
-        for factor, words in (
-            ((np.log2(np.e), "2 for base e"), (np.log(2), "e for base 2")) if sample.is_attention else ()
-        ):
+        for factor, words in ((_LOG2_E, "2 for base e"), (np.log(2), "e for base 2")) if sample.is_attention else ():
             changes: Changes = {total.arguments[0]: partial(_merged_in_other_base, size, factor)}
             yield Cause.MISSING_RESCALE, f"they were merged by log-sum-exps in base {words}", changes
         if sample.is_attention and sample.expression.rows.length > 1:

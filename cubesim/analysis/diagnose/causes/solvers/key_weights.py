@@ -141,8 +141,11 @@ def earlier_queries(patch: Patch) -> Iterator[Hypothesis]:
         return queries.head.softmax(queries.head.scores(sources), queries.rows)
 
     few = Queries(patch.thinned(4, 32))
-    for distance in () if few.hides_only_a_tail else TILE_SIZES:  # or else they are those queries' results
-        if distance <= few.rows.min() and promising(few, candidate := partial(weights, distance)):
+    for distance in (size for size in TILE_SIZES if size <= few.rows.min()):
+        # Under the same mask they are those queries' results, which are looked up.
+        if (few.hidden_from(few.rows - distance) != few.hidden).any() and promising(
+            few, candidate := partial(weights, distance)
+        ):
             explanation = f"Queries took the scores of those {distance} before, as when a buffer is read too early"
             yield Hypothesis(Cause.STALE_BUFFER, explanation, reweighted(candidate), freedom=8, stated=True)
 

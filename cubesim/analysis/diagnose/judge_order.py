@@ -39,7 +39,7 @@ def judge_order(invocation: Invocation, device: np.ndarray, outcome: Outcome, by
     reason = "No order of summation loses as much on this data."
     wrong: np.ndarray | None
     if (inexact := _off_exact_sums(invocation, tolerance, grade, device, outcome)) is not None:
-        wrong, estimator, reason = inexact, without_noise, "Every order of summation gives the same sum on this data."
+        (wrong, estimator), reason = inexact, "Every order of summation gives the same sum on this data."
     elif (wrong := suspects(tolerance, grade, device, outcome, invocation.call.roles.image_rank)) is None:
         return _unless_undecided(grade, _usual(grade, device, outcome))
     elif _loops_lose_as_much(invocation, tolerance, grade, device, outcome, wrong):
@@ -103,8 +103,8 @@ def _unless_undecided(grade: Grade, passing: Judgement) -> Judgement:
 
 def _off_exact_sums(
     invocation: Invocation, tolerance: OrderTolerance, grade: Grade, device: np.ndarray, outcome: Outcome
-) -> np.ndarray | None:
-    """The elements that no rounding of the simulated sum gives, if the worst are sums that no order changes."""
+) -> tuple[np.ndarray, Estimator] | None:
+    """The wrong elements and their legal noise, if the worst are sums that no order changes."""
     if not grade.totals["max_score"]:
         return None
     unit = unit_roundoff(invocation.plan.accumulation)
@@ -120,10 +120,11 @@ def _off_exact_sums(
     if not (exact := are_exact(worst)).any():
         return None
     off = tolerance.beyond(0, device, outcome)
-    if not are_exact(orders.sample_of(off, invocation.plan.depth)).all():
-        off = tolerance.beyond(grade.threshold, device, outcome)
-        off.flat[worst[exact]] = True
-    return off
+    if are_exact(orders.sample_of(off, invocation.plan.depth)).all():
+        return off, without_noise
+    off = tolerance.beyond(grade.threshold, device, outcome)
+    off.flat[worst[exact]] = True
+    return off, _with_typical_noise
 
 
 def _loops_lose_as_much(

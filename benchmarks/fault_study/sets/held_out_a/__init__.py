@@ -1,0 +1,1 @@
+"""Kernels and faults written without sight of the checker."""

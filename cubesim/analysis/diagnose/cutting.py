@@ -110,11 +110,11 @@ def _cut_this_way(subcall: Subcall, simulated: np.ndarray, axis: int, way: Way, 
 
 
 def gives(invocation: Invocation, expected: np.ndarray) -> bool:
-    """Bit for bit, or for a sum of float products, in the order that its own shape leads to."""
+    """Bit for bit; or for one of the cube's operators, in the order of summation that its own shape leads to."""
     output, format = invocation.run(), format_of(expected, "the output")
     if same_bits(output, expected):
         return True
-    if not invocation.call.roles.factors or invocation.call.tape is not None or format.is_integer:
+    if invocation.plan.kind is None or invocation.call.tape is not None or format.is_integer:
         return False
     gap, noise = measure(output, expected), max(2.0 ** -(format.fraction_bits + 2), _FLOAT32_NOISE)
     return gap.relative_l2 < noise and gap.max_error <= 4 * noise * gap.reference_max

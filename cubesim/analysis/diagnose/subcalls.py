@@ -56,7 +56,7 @@ class Room(NamedTuple):
             return 1
         for_guess_and_masks = self.result_bytes + 2 * self.elements
         spare = max(self._beside_simulation - for_guess_and_masks, self.result_bytes // 2)
-        return ceil_div(_SUBCALL_BYTES * self.elements, spare)
+        return max(ceil_div(_SUBCALL_BYTES * self.elements, spare), _KEPT)
 
     @property
     def _beside_simulation(self) -> int:

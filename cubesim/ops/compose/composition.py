@@ -180,14 +180,16 @@ class Composition(Operator[...]):
         finally:
             recorder.is_open = False
         output = owned(recorder.finish(result))
-        steps = [(entry.plan, entry.roles) for entry in recorder.tape.entries if entry.plan and entry.roles]
-        if not steps or not recorder.tape.follows_result:
+        # The recorder lasts until its cycle with the function's stand-in is collected. The operands must not.
+        tape, recorder.tape = recorder.tape, Tape()
+        steps = [(entry.plan, entry.roles) for entry in tape.entries if entry.plan and entry.roles]
+        if not steps or not tape.follows_result:
             raise invalid(
                 f"{self.__name__} is not made of cubesim operators, so its float64 reference cannot be derived. "
                 "Give it: cubesim.operator(function, reference=...)"
             )
-        self._check_plain_run(args, kwargs, output, tuple(recorder.tape.inputs))
-        return _Run(output, steps, recorder.tape)
+        self._check_plain_run(args, kwargs, output, tuple(tape.inputs))
+        return _Run(output, steps, tape)
 
     def _check_plain_run(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, inputs: Any) -> None:
         """A program can tell traced arrays from plain ones, as by `type(x)`. Checked once for inputs of a kind."""

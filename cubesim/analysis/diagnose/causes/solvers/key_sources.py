@@ -50,7 +50,8 @@ def _effects(queries: Queries, size: int) -> dict[str, np.ndarray]:
 
     def pull(change: np.ndarray, values: np.ndarray = values, outputs: np.ndarray = outputs) -> np.ndarray:
         change = in_blocks(finite(change), size).swapaxes(0, 1)
-        return dots(change, in_blocks(values, size).swapaxes(0, 1)) - change.sum(2, keepdims=True) * outputs
+        moves = dots(change, in_blocks(values, size).swapaxes(0, 1)) - change.sum(2, keepdims=True) * outputs
+        return moves.astype(np.float32)  # all ingredients' are held at once
 
     def alone(logits: np.ndarray) -> np.ndarray:
         """The weights that only these logits give."""

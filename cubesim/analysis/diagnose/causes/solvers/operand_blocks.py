@@ -46,7 +46,8 @@ def block_pairs(patch: Patch) -> Iterator[Hypothesis]:
     if patch.product is None or patch.points.size < FEWEST_POINTS or patch.matrix.k < 2:
         return
     k, centred = patch.matrix.k, Centred.of(patch)
-    finest = 1 << (ceil_div(k, MOST_BLOCKS) - 1).bit_length()
+    # Memory grows with the square of the blocks, and only single products are worth the most.
+    finest = 1 if k <= MOST_BLOCKS else 1 << (ceil_div(k, MOST_BLOCKS // 2) - 1).bit_length()
     for size in dict.fromkeys((max(FRACTAL, finest), finest)):
         counts, remains = _pursue(centred, size)
         if counts.any() and remains < 0.7:
@@ -60,14 +61,14 @@ def _pursue(centred: Centred, size: int) -> tuple[np.ndarray, float]:
     left, right = (in_blocks(x, size).swapaxes(0, 1) for x in centred[:2])  # [blocks, lines, size]
     count, error = len(left), centred.error
     energies = dots(np.square(left).sum(1), np.square(right).sum(1))
-    counts, flat_left = np.zeros((count, count)), left.reshape(count, -1)
+    counts, flat_left = np.zeros((count, count), np.float32), left.reshape(count, -1)
     own = np.eye(count, dtype=bool)
     for _ in range(_MOST_PASSES):
         pulls = dots(flat_left, dots(error, right.swapaxes(1, 2)).reshape(count, -1))
         # What a whole step takes off the squared error. A block that met its own partner is far likelier.
-        doubt = np.sqrt(energies) * rms(error)
+        sure = abs(pulls) > np.sqrt(energies) * rms(error) * np.where(own, np.int8(3), np.int8(SIGMAS))
         gains = 2 * abs(pulls) - energies
-        sure = (gains > 0) & (abs(pulls) > doubt * np.where(own, 3, SIGMAS))
+        sure &= gains > 0
         if not sure.any():
             break
         strength = np.where(sure, np.minimum(abs(pulls) / energies, 1.2), 0)
@@ -80,7 +81,9 @@ def _pursue(centred: Centred, size: int) -> tuple[np.ndarray, float]:
             after = error - _pair_products(left, right, steps)
         if rms(after) >= rms(error):
             break
-        counts, error = counts + steps, after
+        counts += steps
+        error = after
+        del pulls, gains, strength, steps  # before the next pass makes its own
     return counts, float(rms(error) / rms(centred.error))
 
 

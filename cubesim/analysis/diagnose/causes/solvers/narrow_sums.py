@@ -40,7 +40,8 @@ def narrow_sums(patch: Patch) -> Iterator[Hypothesis]:
     product, output = patch.product, patch.mismatch.format
     if product is None or output.is_integer or product.k < 2:
         return
-    terms, at = sampled_terms(patch, _POINTS)
+    has_room = len(patch.mismatch.subcalls.all) == 1
+    terms, at = sampled_terms(patch, _POINTS if has_room else _POINTS // 3)
     size = abs(patch.unrounded[at]) + np.sqrt(np.square(terms).sum(1)) + abs(patch.addend[at]) + patch.slack[at]
     variety = len(np.unique(patch.unrounded[at]))
     if np.median(abs(patch.error[at]) / size) > 0.5:
@@ -103,7 +104,7 @@ def _merged(running: np.ndarray, cuts: list[Cut], format: Format) -> np.ndarray:
         rounded = narrow(partials)
         errors[:active] += rounded - partials
         wide[:active] += rounded
-        atomic[:active], kept[:active] = narrow(np.stack([atomic[:active] + rounded, kept[:active] + partials]))
+        atomic[:active], kept[:active] = narrow(atomic[:active] + rounded), narrow(kept[:active] + partials)
     return merged
 
 
@@ -112,9 +113,8 @@ def _best_cut(
 ) -> tuple[float, Hypothesis | None]:
     """The hypothesis and its strength: above 1 if it reproduces the elements, and otherwise a correlation."""
     merged, count = _merged(sums.running, cuts, format), len(sums.device)
-    identical = np.count_nonzero(
-        abs(patch.mismatch.rounded(merged[1:] + sums.late) - sums.device) <= sums.reach, axis=2
-    )
+    gaps = (abs(patch.mismatch.rounded(each + sums.late) - sums.device) for each in merged[1:])
+    identical = np.array([np.count_nonzero(each <= sums.reach, axis=1) for each in gaps])
     merge, cut = np.unravel_index(identical.argmax(), identical.shape)
     if identical.max() >= _IDENTICAL_SHARE * count:
         words = (

@@ -17,7 +17,7 @@ from cubesim.formats.arrays import format_of
 from cubesim.formats.blocks import ALL, Chunk, blocks, ceil_div
 from cubesim.formats.mx import MXArray
 from cubesim.ops.invocation import Invocation
-from cubesim.ops.traits import Arguments
+from cubesim.ops.traits import Arguments, Roles
 from cubesim.report.metrics import measure
 
 _ALIGNMENTS = (64, 16)  # which keep tiles and blocks whole
@@ -88,7 +88,7 @@ def _cut_this_way(subcall: Subcall, simulated: np.ndarray, axis: int, way: Way, 
     extents = {name: shape_of(whole.arguments[name])[own] for name, own in way.items()}
     shared, length = math.lcm(*(extent // own for own in extents.values())), max(extent // count, 1)
     step = math.lcm(shared, next((each for each in _ALIGNMENTS if each <= length), 1))
-    found = []
+    found, any_order = [], _is_independent(whole.call.roles, axis - simulated.ndim)
     for piece in blocks(extent, max(length // step, 1) * step) if step < extent else ():
         chunk = _along(subcall.chunk, axis, slice(span.start + piece.start, span.start + piece.stop))
         expected = simulated[chunk]
@@ -101,7 +101,7 @@ def _cut_this_way(subcall: Subcall, simulated: np.ndarray, axis: int, way: Way, 
                 **{name: _piece_of(whole.arguments[name], index) for name, index in indices.items()}
             )
             invocation = replace(invocation, part=whole.part and whole.part._replace(shape=expected.shape))
-            if invocation.plan.shape != expected.shape or not gives(invocation, expected):
+            if invocation.plan.shape != expected.shape or not gives(invocation, expected, any_order):
                 return []
         except Exception:  # a user's function may refuse other shapes in any way
             return []
@@ -109,12 +109,19 @@ def _cut_this_way(subcall: Subcall, simulated: np.ndarray, axis: int, way: Way, 
     return found
 
 
-def gives(invocation: Invocation, expected: np.ndarray) -> bool:
-    """Bit for bit; or for one of the cube's operators, in the order of summation that its own shape leads to."""
+def _is_independent(roles: Roles, axis: int) -> bool:
+    """Along this axis, counted from the end. Positions and queries may meet as faintly as orders differ."""
+    if roles.factors:
+        return axis < -roles.image_rank
+    return -axis <= len(roles.axes) and roles.axes[axis] in ("batch", "head")
+
+
+def gives(invocation: Invocation, expected: np.ndarray, any_order: bool) -> bool:
+    """Bit for bit; or with `any_order`, as one of the cube's operators sums in its own shape's order."""
     output, format = invocation.run(), format_of(expected, "the output")
     if same_bits(output, expected):
         return True
-    if invocation.plan.kind is None or invocation.call.tape is not None or format.is_integer:
+    if not any_order or invocation.plan.kind is None or invocation.call.tape is not None or format.is_integer:
         return False
     gap, noise = measure(output, expected), max(2.0 ** -(format.fraction_bits + 2), _FLOAT32_NOISE)
     return gap.relative_l2 < noise and gap.max_error <= 4 * noise * gap.reference_max

@@ -86,7 +86,7 @@ class Subcalls:
         """Whether they still give the simulated output, which they do not if an operand has been written to."""
         if len(self.all) == 1:
             return same_bits(np.asarray(self.invocation.run()), self.simulated)
-        return all(gives(each.invocation, self.simulated[each.chunk]) for each in self.all)
+        return all(gives(each.invocation, self.simulated[each.chunk], any_order=True) for each in self.all)
 
     def can_take(self, changes: Arguments) -> bool:
         """Whether these changes leave the cut as it is. An axis, a mode or a length may not."""

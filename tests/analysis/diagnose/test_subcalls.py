@@ -111,3 +111,15 @@ def test_no_errors_are_shown_after_an_operand_has_changed():
     assert len(diagnosis.subcalls.all) > 1
     a[100, 3] += 1
     assert diagnosis.errors is None
+
+
+def test_no_cut_parts_neighbours_that_faintly_meet():
+    image, q, v = (
+        normal("bf16", 1, 1, *shape, seed=seed) for seed, shape in enumerate([(512, 64), *[(2048, 128)] * 2])
+    )
+    blur = cast(np.outer(*[[0.003, 1, 0.003]] * 2)[None, None], "bf16")
+    calls = [(cubesim.conv2d, (image, blur), {"padding": 1}), (cubesim.attention, (q, q, v), {"window": (4, 0)})]
+    for op, args, options in calls:
+        exact = op.reference(*args, **options)
+        for each in diagnose(op(*args, **options), op, *args, **options).subcalls:
+            np.testing.assert_allclose(each.invocation.reference(), exact[each.chunk], rtol=1e-11, atol=1e-13)

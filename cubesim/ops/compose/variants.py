@@ -85,23 +85,21 @@ def routes(tape: Tape, plan: Plan, arguments: Arguments) -> Iterator[Route]:
         yield route._replace(run=partial(_take_route, tape, route.name))
     if activated := _activated_products(tape):
         name = "products rounded to 16 bits before their activation, as by separate operators"
-        yield Route(name, run=lambda: ChangedReplay(tape, partial(_narrowed, activated)).run(), if_followed=True)
+        yield Route(name, run=partial(rerun, tape, dict.fromkeys(activated, _narrowed)), if_followed=True)
 
 
-def _activated_products(tape: Tape) -> set[Slot]:
-    """The float32 products of 16-bit operands that go straight into an approximate function."""
-    products, operands = set[Slot](), set[Slot]()
-    for entry in tape.entries:
+def _activated_products(tape: Tape) -> list[int]:
+    """The positions of the float32 products of 16-bit operands that go straight into an approximate function."""
+    products, operands = dict[Slot, int](), set[Slot]()
+    for position, entry in enumerate(tape.entries):
         if entry.plan and entry.roles and entry.roles.approximate:
             operands.update(x for x in leaves((entry.args, entry.kwargs)) if isinstance(x, Slot))
-        elif entry.plan and entry.plan.kind in ("fp16", "bf16") and entry.plan.format == FLOAT32:
-            products.update(leaves(entry.result))
-    return products & operands
+        elif entry.plan and entry.plan.kind in ("fp16", "bf16") and isinstance(entry.result, Slot):
+            products[entry.result] = position
+    return [position for product, position in products.items() if product in operands and product.dtype == np.float32]
 
 
-def _narrowed(products: set[Slot], entry: Entry, call: Invocation) -> Any:
-    if not isinstance(entry.result, Slot) or entry.result not in products:
-        return call.run()
+def _narrowed(call: Invocation) -> Any:
     return convert(call.run(), Conversion(get_format(call.plan.kind)), to=FLOAT32)
 
 
